@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+torch.set_num_threads(1)  # the tests run in parallel processes
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """Outputs of the real icefall and k2 on synthetic inputs; see the README in that folder."""
+    return Path(__file__).parent / "reference"
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder with real speech (corpora/) and checkpoints trained by icefall (models/)."""
+    if not (folder := os.environ.get("ASR_RECIPE_TEST_DATA")):
+        pytest.skip("ASR_RECIPE_TEST_DATA is not set")
+    return Path(folder).resolve()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
