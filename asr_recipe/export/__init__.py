@@ -1,0 +1,1 @@
+"""Adapters to other toolkits: icefall checkpoints and sherpa-onnx."""

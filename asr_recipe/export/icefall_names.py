@@ -1,0 +1,57 @@
+"""How our weights are named and laid out in icefall's checkpoints."""
+
+import re
+
+from torch import Tensor
+
+from asr_recipe.model.asr_model import AsrModel
+from asr_recipe.model.front_end import BANDS
+
+# Applied in order to our name.
+_RENAMES = (
+    (r"^encoder\.front_end\.conv1", "encoder_embed.conv.0"),
+    (r"^encoder\.front_end\.conv2", "encoder_embed.conv.4"),
+    (r"^encoder\.front_end\.conv3", "encoder_embed.conv.7"),
+    (r"^encoder\.front_end\.depthwise", "encoder_embed.convnext.depthwise_conv"),
+    (r"^encoder\.front_end\.expand", "encoder_embed.convnext.pointwise_conv1"),
+    (r"^encoder\.front_end\.contract", "encoder_embed.convnext.pointwise_conv2"),
+    (r"^encoder\.front_end\.out", "encoder_embed.out"),
+    (r"^encoder\.front_end\.norm", "encoder_embed.out_norm"),
+    (r"^encoder\.downsample", "encoder.downsample_output"),
+    (r"(stacks\.\d+)\.bypass", r"\1.out_combiner"),
+    (r"\.stacks\.", ".encoders."),
+    (r"\.scale$", ".bypass_scale"),
+    (r"\.middle_bypass", ".bypass_mid"),
+    (r"\.attention_weights", ".self_attn_weights"),
+    (r"\.position_proj", ".linear_pos"),
+    (r"\.attention(\d)", r".self_attn\1"),
+    (r"\.nonlinear_attention", ".nonlin_attention"),
+    (r"\.convolution(\d)", r".conv_module\1"),
+    (r"\.depthwise\.", ".depthwise_conv."),
+    (r"\.causal\.", ".causal_conv."),
+    (r"\.in_chunk", ".chunkwise_conv"),
+    (r"\.edge_scale", ".chunkwise_conv_scale"),
+    (r"^predictor", "decoder"),
+    (r"\.predictor_proj", ".decoder_proj"),
+    (r"^joiner\.output", "joiner.output_linear"),
+    (r"^simple_(am|lm)", r"simple_\1_proj"),
+    (r"^ctc_head", "ctc_output.1"),
+)
+
+
+def icefall_name(model: AsrModel, name: str) -> str:
+    stack = re.match(r"encoder\.stacks\.(\d+)\.layers", name)
+    if stack and model.config.encoder.factors[int(stack[1])] > 1:
+        name = name.replace(".layers.", ".encoder.layers.")
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def from_icefall_layout(name: str, value: Tensor) -> Tensor:
+    """The front end is channels-last here, and its 1 x 1 convolutions are linear layers. `name` is ours."""
+    if name == "encoder.front_end.out.weight":
+        return value.unflatten(1, (-1, BANDS)).mT.flatten(1)
+    if name in ("encoder.front_end.expand.weight", "encoder.front_end.contract.weight"):
+        return value.flatten(1)
+    return value

@@ -1,0 +1,82 @@
+"""Zipformer's small parts. Activations are [batch, frames, channels]."""
+
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asr_recipe.features import length_mask
+from asr_recipe.model.regulariser import Regulariser, ramp
+
+Weighted = TypeVar("Weighted", nn.Linear, nn.Conv1d)
+
+
+def swoosh_l(x: Tensor) -> Tensor:
+    return _swoosh(x, 4.0, 0.035)
+
+
+def swoosh_r(x: Tensor) -> Tensor:
+    return _swoosh(x, 1.0, 0.313261687)
+
+
+def _swoosh(x: Tensor, shift: float, offset: float) -> Tensor:
+    return (F.softplus(x - shift).sub(x, alpha=0.08) - offset).to(x.dtype)
+
+
+def scaled_linear(inputs: int, outputs: int, scale: float, bias: bool = True) -> nn.Linear:
+    return rescale(nn.Linear(inputs, outputs, bias=bias), scale)
+
+
+def rescale(module: Weighted, scale: float) -> Weighted:
+    """Change only how a module starts: ScaledAdam learns each tensor's size from there."""
+    with torch.no_grad():
+        module.weight.mul_(scale)
+        if module.bias is not None:
+            module.bias.uniform_(-0.1 * scale, 0.1 * scale)
+    return module
+
+
+def add_branch(x: Tensor, branch: Tensor, keep: Tensor | None) -> Tensor:
+    return x + branch if keep is None else torch.addcmul(x, branch, keep)
+
+
+class BiasNorm(nn.Module):
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.tensor(1.0))
+        self.bias = nn.Parameter(1e-4 * torch.randn(dim))
+
+    def forward(self, x: Tensor, regulariser: Regulariser) -> Tensor:
+        scale = regulariser.limit(self.log_scale, -1.5, 1.5).exp()
+        return x * (scale * (x - self.bias).square().mean(-1, keepdim=True).rsqrt())
+
+
+class Bypass(nn.Module):
+    """A learned mix, channel by channel, of an earlier value and a later one."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.full((dim,), 0.5))
+
+    def forward(self, earlier: Tensor, later: Tensor, regulariser: Regulariser, keep: Tensor | None = None) -> Tensor:
+        scale = regulariser.limit(self.scale, ramp(0.9, 0.2), 1)
+        return torch.addcmul(earlier, later - earlier, scale if keep is None else scale * keep)
+
+
+class Downsample(nn.Module):
+    """A learned average of each group of frames. An utterance's last group is filled with its own last frame."""
+
+    def __init__(self, factor: int) -> None:
+        super().__init__()
+        self.factor = factor
+        self.bias = nn.Parameter(torch.zeros(factor))
+
+    def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        batch, frames, dim = x.shape
+        groups = (frames + self.factor - 1) // self.factor
+        last = x.gather(1, (lengths - 1).clamp(min=0)[:, None, None].expand(batch, 1, dim))
+        x = F.pad(x, (0, 0, 0, groups * self.factor - frames))
+        x = torch.where(length_mask(lengths, groups * self.factor)[..., None], x, last)
+        averaged = (x.reshape(batch, groups, self.factor, dim) * self.bias.softmax(0)[:, None]).sum(2)
+        return averaged, (lengths + self.factor - 1) // self.factor

@@ -1,0 +1,86 @@
+"""The architecture of a model. The defaults are Zipformer-M."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from asr_recipe.errors import require, require_positive
+
+
+class StackShape(NamedTuple):
+    factor: int
+    layers: int
+    dim: int
+    unmasked_dim: int
+    feedforward_dim: int
+    heads: int
+    query_dim: int
+    position_dim: int
+    value_dim: int
+    kernel: int
+
+
+@dataclass
+class ZipformerConfig:
+    """Each list but the last has one entry for each stack, or a single entry that holds for all."""
+
+    factors: list[int] = field(default_factory=lambda: [1, 2, 4, 8, 4, 2])  # a stack runs at 50 Hz / factor
+    layers: list[int] = field(default_factory=lambda: [2, 2, 3, 4, 3, 2])
+    dims: list[int] = field(default_factory=lambda: [192, 256, 384, 512, 384, 256])
+    unmasked_dims: list[int] = field(default_factory=lambda: [192, 192, 256, 256, 256, 192])  # never dropped
+    feedforward_dims: list[int] = field(default_factory=lambda: [512, 768, 1024, 1536, 1024, 768])
+    heads: list[int] = field(default_factory=lambda: [4, 4, 4, 8, 4, 4])
+    query_dims: list[int] = field(default_factory=lambda: [32])  # this and the next two are per head
+    position_dims: list[int] = field(default_factory=lambda: [4])
+    value_dims: list[int] = field(default_factory=lambda: [12])
+    kernels: list[int] = field(default_factory=lambda: [31, 31, 15, 15, 15, 31])
+    position_encoding_dim: int = 48
+    front_end_channels: list[int] = field(default_factory=lambda: [8, 32, 128])
+
+    def __post_init__(self) -> None:
+        require(self.factors, "model.encoder.factors needs at least one stack")
+        for name in _PER_STACK:
+            values = getattr(self, name)
+            require(
+                len(values) in (1, len(self.factors)) and min(values) > 0,
+                f"model.encoder.{name}={values} needs one value above 0, or one for each of {len(self.factors)} stacks",
+            )
+        require(
+            all(kernel % 2 and kernel > 1 for kernel in self.kernels),
+            f"model.encoder.kernels={self.kernels} must be odd and at least 3",
+        )
+        require(
+            self.position_encoding_dim > 0 and self.position_encoding_dim % 2 == 0,
+            f"model.encoder.position_encoding_dim={self.position_encoding_dim} must be even and above 0",
+        )
+        require(
+            len(self.front_end_channels) == 3 and min(self.front_end_channels) > 0,
+            f"model.encoder.front_end_channels={self.front_end_channels} needs three values above 0",
+        )
+
+    def stacks(self) -> list[StackShape]:
+        columns = [getattr(self, name) for name in _PER_STACK]
+        return [StackShape(*(column[i % len(column)] for column in columns)) for i in range(len(self.factors))]
+
+
+_PER_STACK = (
+    *("factors", "layers", "dims", "unmasked_dims", "feedforward_dims"),
+    *("heads", "query_dims", "position_dims", "value_dims", "kernels"),
+)
+
+
+@dataclass
+class ModelConfig:
+    encoder: ZipformerConfig = field(default_factory=ZipformerConfig)
+    causal: bool = False  # only a causal model can stream
+    normalise_features: bool = False  # by the training set's mean and deviation, inside the model
+    transducer: bool = True  # false leaves a CTC-only model
+    ctc: bool = False  # the recipe sets this from loss.ctc_weight
+    vocab_size: int = 500  # the recipe sets this from the tokenizer; blank included
+    context_size: int = 2  # tokens that the predictor sees
+    predictor_dim: int = 512
+    joiner_dim: int = 512
+
+    def __post_init__(self) -> None:
+        require_positive("model", self, "vocab_size", "context_size", "predictor_dim", "joiner_dim")
+        require(self.predictor_dim % 4 == 0, f"model.predictor_dim={self.predictor_dim} must be a multiple of 4")
+        require(self.transducer or self.ctc, "model.transducer=false needs a CTC head: set loss.ctc_weight above 0")

@@ -1,0 +1,37 @@
+"""How much context a causal encoder gets, and the state that it carries from chunk to chunk."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Named tensors, batch first, all zeros at the start of a stream. The encoder replaces the entries as it runs.
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """In 50 Hz frames, so a size of 16 is 320 ms. A frame sees its whole chunk and `left_context` frames before it."""
+
+    size: int
+    left_context: int = -1  # -1 is unlimited; otherwise rounded down to whole chunks, at least one
+
+
+@dataclass(frozen=True)
+class Caches:
+    """One module's view of the state. Without a state there is no past, and nothing is kept."""
+
+    state: State | None = None
+    prefix: str = ""
+
+    def within(self, name: str) -> "Caches":
+        return Caches(self.state, f"{self.prefix}{name}.")
+
+    def with_past(self, name: str, rows: Tensor) -> Tensor:
+        """The cached rows and then the new `rows` [B, T, C], of which the latest become the cache."""
+        if self.state is None:
+            return rows
+        cache = self.state[self.prefix + name]
+        joined = torch.cat([cache.to(rows.dtype), rows], dim=1)
+        self.state[self.prefix + name] = joined[:, rows.shape[1] :].to(cache.dtype)
+        return joined
