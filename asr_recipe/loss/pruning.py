@@ -1,0 +1,43 @@
+"""Choose, for each frame, the window of label positions on which the real joiner is evaluated."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from asr_recipe.loss.lattice import length_mask
+
+
+def window_scores(occupancy: Tensor, width: int) -> Tensor:
+    """[B, T, S + 1]: how much of `occupancy` [B, T, S + 1, 2] the window that starts at each position keeps."""
+    blank, label = occupancy.unbind(3)
+    return F.pad(blank, (0, width - 1)).unfold(2, width, 1).sum(3) - F.pad(label, (1, -1))
+
+
+def last_start(token_lengths: Tensor, width: int) -> Tensor:
+    """[B]: the start of the window that holds the end of each transcript."""
+    return (token_lengths + 1 - width).clamp(min=0)
+
+
+def connected_ranges(starts: Tensor, frame_lengths: Tensor, token_lengths: Tensor, width: int, regular: bool) -> Tensor:
+    """Move the windows' `starts` [B, T] until a path runs through them. Returns their positions, [B, T, width]."""
+    frames = starts.shape[1]
+    steepest = torch.arange(frames, device=starts.device) * (width - 1 if regular else 1)
+    starts = starts.where(length_mask(frame_lengths - 1, frames), last_start(token_lengths, width)[:, None])
+    starts = starts.flip(1).cummin(1).values  # never go back
+    lead = (starts - steepest.flip(0)).cummax(1).values.flip(1)  # never climb faster than a path can
+    return (steepest + lead.clamp(max=0))[:, :, None] + torch.arange(width, device=starts.device)
+
+
+def in_ranges(per_position: Tensor, ranges: Tensor) -> Tensor:
+    """Pick `ranges` [B, T, R] from [B, S + 1, C], giving [B, T, R, C]. Positions past S repeat the last."""
+    batch, positions, _ = per_position.shape
+    rows = ranges.clamp(max=positions - 1) + positions * torch.arange(batch, device=ranges.device)[:, None, None]
+    return per_position.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, ranges.shape)
+
+
+def spread(scores: Tensor, ranges: Tensor, positions: int) -> Tensor:
+    """Put the windows' `scores` [B, T, R, 2] in their places in [B, T, positions, 2], with -inf around them."""
+    width = ranges.shape[2]
+    place = torch.arange(positions, device=ranges.device) - ranges[:, :, :1]
+    bordered = F.pad(scores, (0, 0, 1, 1), value=-torch.inf)
+    return bordered.gather(2, (place.clamp(-1, width) + 1)[..., None].expand(-1, -1, -1, 2))

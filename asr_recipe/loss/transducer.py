@@ -1,0 +1,82 @@
+"""Transducer arc scores and their loss, shared by the trainer and the k2-style functions.
+
+Scores are [B, T, S + 1, 2]: the log-probabilities of blank and of the next label, at frame t after s labels.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from asr_recipe.loss.lattice import lattice
+
+RNNT_TYPES = ("regular", "modified", "constrained")
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def arc_symbols(tokens: Tensor, blank: int = 0) -> Tensor:
+    """[B, S + 1, 2]: the ids on the two arcs that leave each label position of `tokens` [B, S]."""
+    return F.pad(tokens.long()[:, :, None], (1, 0, 0, 1), value=blank)
+
+
+def smoothed_scores(
+    am: Tensor, lm: Tensor, symbols: Tensor, lm_only_scale: float, am_only_scale: float, rows: Tensor | None = None
+) -> Tensor:
+    """Scores of the joiner that only adds `am` [B, T, V] and `lm` [B, S + 1, V], mixed with those of each alone.
+
+    `symbols` comes from `arc_symbols`. `rows` [B, S + 1] marks the rows of `lm` that make the unigram; None is all.
+    """
+    with torch.autocast(am.device.type, enabled=False):
+        am, lm = at_least_float32(am), at_least_float32(lm)
+        tiny = torch.finfo(am.dtype).tiny
+        am, lm = am - am.detach().amax(2, keepdim=True), lm - lm.detach().amax(2, keepdim=True)
+        am_exp, lm_exp = am.exp(), lm.exp()
+        am_arcs = am.gather(2, symbols.flatten(1)[:, None].expand(-1, am.shape[1], -1)).unflatten(2, (-1, 2))
+        lm_arcs = lm.gather(2, symbols)[:, None]
+        lm_total = lm_exp.sum(2, keepdim=True)
+
+        scores = am_arcs + lm_arcs - (torch.bmm(am_exp, lm_exp.mT) + tiny).log()[..., None]
+        scores = scores * (1.0 - lm_only_scale - am_only_scale)
+        if lm_only_scale:
+            scores = scores + lm_only_scale * (lm_arcs - lm_total.log()[:, None])
+        if am_only_scale:
+            lm_probs = lm_exp / lm_total
+            if rows is not None:
+                lm_probs = lm_probs.where(rows[:, :, None], 0.0)
+            unigram = lm_probs.mean((0, 1)) + tiny  # its scale cancels below
+            am_total = (am_exp * unigram).sum(2)[:, :, None, None]
+            scores = scores + am_only_scale * (am_arcs + unigram.log()[symbols][:, None] - am_total.log())
+        return scores
+
+
+def logit_scores(logits: Tensor, symbols: Tensor) -> Tensor:
+    """Log-probabilities [..., 2] of `symbols` [..., 2] under `logits` [..., V]."""
+    return at_least_float32(logits).log_softmax(-1).gather(-1, symbols)
+
+
+def arcs_of_type(scores: Tensor, rnnt_type: str) -> Tensor:
+    """A constrained label arc also pays for the blank that must follow it in the same frame."""
+    if rnnt_type != "constrained":
+        return scores
+    return scores + F.pad(scores[:, :, 1:, :1], (1, 0, 0, 1))
+
+
+def transducer_loss(
+    scores: Tensor,
+    frame_lengths: Tensor,
+    token_lengths: Tensor,
+    rnnt_type: str,
+    delay_penalty: Tensor | None = None,
+    fastemit: Tensor | None = None,
+    backend: str = "native",
+) -> tuple[Tensor, Tensor]:
+    """The loss [B] and the occupancies (shaped as `scores`). `delay_penalty` and `fastemit` are 0-dim."""
+    arcs = arcs_of_type(scores, rnnt_type)
+    if delay_penalty is not None:
+        earliness = (frame_lengths[:, None] - 1) / 2 - torch.arange(arcs.shape[1], device=arcs.device)
+        arcs = arcs + F.pad((delay_penalty * earliness.to(arcs.dtype))[:, :, None, None], (1, 0))
+    gradient_scale = None if fastemit is None else 1 + F.pad(fastemit.to(arcs.dtype)[None], (1, 0))
+    total, occupancy = lattice(arcs, frame_lengths, token_lengths, rnnt_type == "regular", gradient_scale, backend)
+    return -total, occupancy
