@@ -55,3 +55,23 @@ def from_icefall_layout(name: str, value: Tensor) -> Tensor:
     if name in ("encoder.front_end.expand.weight", "encoder.front_end.contract.weight"):
         return value.flatten(1)
     return value
+
+
+def to_icefall_layout(name: str, value: Tensor) -> Tensor:
+    if name == "encoder.front_end.out.weight":
+        return value.unflatten(1, (BANDS, -1)).mT.flatten(1)
+    if name in ("encoder.front_end.expand.weight", "encoder.front_end.contract.weight"):
+        return value[..., None, None]
+    return value
+
+
+def icefall_weights(model: AsrModel) -> dict[str, Tensor]:
+    """Every entry of icefall's state dict for this model."""
+    weights = {}
+    for name, value in model.state_dict().items():
+        key = icefall_name(model, name)
+        weights[key] = to_icefall_layout(name, value)
+        if key.endswith(".bypass.bypass_scale"):
+            # Each of icefall's layers has a parameter that nothing reads, so it keeps its initial value.
+            weights[key.replace(".bypass.", ".")] = value.new_full(value.shape, 0.5)
+    return weights
