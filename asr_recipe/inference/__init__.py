@@ -1,0 +1,1 @@
+"""The parts of `Recognizer`: results, streams, long recordings and output formats."""
