@@ -1,0 +1,75 @@
+"""Screened utterances as Lhotse cuts. They are written as plain JSON, which is far quicker than Lhotse's classes."""
+
+import gzip
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from asr_recipe.data.audio_checks import AudioInfo, file_state
+from asr_recipe.data.corpora.listing import Utterance
+from asr_recipe.data.cuts import UNREADABLE
+from asr_recipe.data.screening import DUPLICATE, Checks, UtteranceSet, info_of
+from asr_recipe.progress import progress
+
+NOISE_SECONDS = 10.0
+
+
+def write_cuts(utterances: UtteranceSet, checks: Checks, sample_rate: int, path: Path) -> str:
+    """Write the set's manifest, and return a hash of it and of the audio behind it."""
+    digest = hashlib.sha256()
+    with gzip.open(path, "wb", compresslevel=3) as manifest:
+        for utterance in filter(utterances.keeps, progress(utterances.utterances, f"Writing {path.name}")):
+            info = info_of(utterance, checks)
+            digest.update((info.digest if info else file_state(utterance.feature_file or "")).encode())
+            for piece in _noise_pieces(utterance) if utterances.role == "noise" else [utterance]:
+                line = json.dumps(_cut(piece, info, sample_rate)).encode() + b"\n"
+                manifest.write(line)
+                digest.update(line)
+    return digest.hexdigest()
+
+
+def _noise_pieces(clip: Utterance) -> Iterator[Utterance]:
+    count = math.ceil(clip.duration / NOISE_SECONDS)
+    length = clip.duration / count
+    for index in range(count):
+        yield replace(clip, id=f"{clip.id}.{index}", text=None, start=index * length, duration=length)
+
+
+def _cut(utterance: Utterance, info: AudioInfo | None, sample_rate: int) -> dict[str, Any]:
+    if utterance.cut is None:
+        cut = _span_of_file(utterance, info or AudioInfo(sample_rate, 1, round((utterance.end or 0) * sample_rate), ""))
+    else:
+        cut = json.loads(utterance.cut) | {"id": utterance.id}
+        if info is None and utterance.feature_file:
+            cut.pop("recording", None)  # only the features were copied to this machine
+    if utterance.words and cut.get("supervisions"):
+        cut["supervisions"][0]["alignment"] = {"word": utterance.words}
+    if utterance.problem and utterance.problem[0] != DUPLICATE and "tracks" not in cut:
+        cut["custom"] = {UNREADABLE: ": ".join(filter(None, utterance.problem))}
+    return cut
+
+
+def _span_of_file(utterance: Utterance, info: AudioInfo) -> dict[str, Any]:
+    channels = list(range(info.channels))
+    channel = channels if utterance.channel is None and info.channels > 1 else utterance.channel or 0
+    audio = utterance.audio or ""
+    recording = {
+        "id": audio,
+        "sources": [{"type": "file", "channels": channels, "source": audio}],
+        "sampling_rate": info.sample_rate,
+        "num_samples": info.frames,
+        "duration": info.duration,
+        "channel_ids": channels,
+    }
+    span = {"id": utterance.id, "duration": utterance.duration, "channel": channel}
+    supervision = span | {"recording_id": audio, "start": 0.0, "text": utterance.text, "speaker": utterance.speaker}
+    return span | {
+        "start": utterance.start,
+        "supervisions": [] if utterance.text is None else [supervision],
+        "recording": recording,
+        "type": "MultiCut" if isinstance(channel, list) else "MonoCut",
+    }

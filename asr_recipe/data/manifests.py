@@ -1,0 +1,168 @@
+"""Stage 1: Lhotse manifests of the corpus, and a report of what cannot be used."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from asr_recipe.audio import AUDIO_SUFFIXES
+from asr_recipe.data import report as reports
+from asr_recipe.data.audio_checks import check_audio_files, file_state
+from asr_recipe.data.corpora.commands import Commands
+from asr_recipe.data.corpora.config import CorpusConfig
+from asr_recipe.data.corpora.listing import Listing, files_under
+from asr_recipe.data.corpora.sources import find_corpus
+from asr_recipe.data.corpora.word_times import read_word_times
+from asr_recipe.data.cut_writer import write_cuts
+from asr_recipe.data.prepared import PreparedCorpus
+from asr_recipe.data.screening import Checks, UtteranceSet, hold_out, info_of, screen
+from asr_recipe.errors import UserError, require
+from asr_recipe.files import build_once, content_key, key_of, read_json, write_json, write_text
+from asr_recipe.progress import progress
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1  # raised when the same inputs would give other manifests
+TELEPHONE_RATE, WIDEBAND_RATE = 8000, 16000
+
+
+def prepare_corpus(corpus: CorpusConfig, work_dir: Path, sample_rate: int | None) -> PreparedCorpus:
+    """Fetch, check and list the corpus, unless that was done for these settings and inputs.
+
+    Without `sample_rate`, a corpus whose training audio is all 8 kHz gets that rate, and any other 16 kHz.
+    """
+    work_dir = work_dir.absolute()
+    data, commands = work_dir / "data", Commands(corpus.allow_commands, work_dir)
+    listing = find_corpus(corpus, work_dir, commands)
+    inputs = [path for source in listing.sources for path in source.inputs]
+    inputs += [*listing.shar_folders.values(), *filter(None, [listing.word_times])]
+    settings = asdict(corpus) | {"mirror": None}
+    listing_key = key_of(FORMAT, settings, sample_rate, {str(path): _input_key(path) for path in dict.fromkeys(inputs)})
+
+    # The files that these lists name are remembered, so that a second call need not parse the lists to watch them.
+    watched = data / "checks" / f"files-{listing_key}.json"
+
+    def folder_for(files: Iterable[str]) -> Path:
+        states = hashlib.sha256()
+        for file in progress(files, "Looking for changed audio", unit=" files"):
+            states.update(f"{file_state(file)}\n".encode())
+        return data / f"corpus-{key_of(listing_key, states.hexdigest())}"
+
+    if watched.exists() and (folder := folder_for(read_json(watched))).is_dir():
+        log.info("Manifests: already done, in %s", folder)
+    else:
+        sets = _read(listing)
+        named = {file for each in sets for u in each.utterances for file in (u.audio, u.feature_file) if file}
+        files = sorted((named - commands.planned.keys()) | commands.inputs)
+        write_text(watched, json.dumps(files))
+        folder = folder_for(files)
+        build_once(folder, partial(_build, listing, sets, commands, sample_rate, watched.parent))
+        log.info("Manifests and the data report: %s", folder / "report.txt")
+    return _load(folder)
+
+
+def _input_key(path: Path) -> str:
+    """A file's contents, or a folder's names, sizes and times. Audio is watched file by file instead."""
+    if path.is_dir():
+        suffixes = tuple(AUDIO_SUFFIXES)
+        return key_of([file if file.endswith(suffixes) else file + file_state(file) for file in files_under(path)])
+    try:
+        return content_key(path)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from error
+
+
+def _read(listing: Listing) -> list[UtteranceSet]:
+    sets: dict[str, UtteranceSet] = {}
+    for source in listing.sources:
+        utterances = sets.setdefault(source.name, UtteranceSet(source.role, source.name)).utterances
+        utterances.extend(progress(source.read(), f"Reading {source.name}", unit=" utterances"))
+    if listing.word_times:
+        words = read_word_times(listing.word_times)
+        timed = [utterance for each in sets.values() for utterance in each.utterances if utterance.id in words]
+        require(timed, f"{listing.word_times}: none of the ids in its first column is an utterance of the corpus")
+        for utterance in timed:
+            utterance.words = words[utterance.id]
+    return list(sets.values())
+
+
+def _build(
+    listing: Listing, sets: list[UtteranceSet], commands: Commands, sample_rate: int | None, notes: Path, folder: Path
+) -> None:
+    failed = commands.run()
+    audio = dict.fromkeys(u.audio for each in sets for u in each.utterances if u.audio and u.audio not in failed)
+    checks = check_audio_files(audio, notes / "audio.jsonl") | failed
+    for each in sets:
+        screen(each, checks)
+    sample_rate = sample_rate or _choose_sample_rate(sets, checks, listing)
+    _refuse_unusable(sets, checks, sample_rate, notes.parent / "failed-report.txt")
+    if not any(each.role == "dev" for each in sets):
+        sets.append(hold_out([each for each in sets if each.role == "train"]))
+        screen(sets[-1], checks)  # its ids may come from several sources
+
+    missing = list(listing.missing_parts)
+    if lost := sum(bool(u.id) for each in sets if each.role == "unassigned" for u in each.utterances):
+        missing.append(f"the audio of {lost} transcribed utterances")
+    report = reports.make_report(sets, checks, sample_rate, missing)
+    write_json(folder / "report.json", report)
+    write_text(folder / "report.txt", reports.as_text(report))
+    for line in reports.summary(report):
+        log.info("%s", line)
+
+    manifests: dict[str, dict[str, str]] = {"train": {}, "dev": {}, "test": {}, "noise": {}}
+    digests = {}
+    for each in sets:
+        if each.role in manifests and (each.role != "train" or each.usable()):
+            file = manifests[each.role][each.name] = f"{each.name}.jsonl.gz"
+            digests[each.name] = write_cuts(each, checks, sample_rate, folder / file)
+    for name, shar in listing.shar_folders.items():
+        manifests["train"][name], digests[name] = str(shar), _input_key(shar)
+    # Keyed by contents alone, so that touching or restoring a file does not make it another experiment.
+    key = key_of(sample_rate, digests)
+    facts = {"key": key, "sample_rate": sample_rate, "missing_parts": missing, "warnings": reports.warnings(report)}
+    write_json(folder / "corpus.json", facts | manifests)
+
+
+def _choose_sample_rate(sets: list[UtteranceSet], checks: Checks, listing: Listing) -> int:
+    """Upsampled telephone speech leaves the top bins empty. Where training audio is not opened, dev speaks for it."""
+    for role in ["dev"] if listing.shar_folders else ["train", "dev"]:
+        infos = (info_of(utterance, checks) for each in sets if each.role == role for utterance in each.utterances)
+        if rates := {info.sample_rate for info in infos if info}:
+            return TELEPHONE_RATE if max(rates) <= TELEPHONE_RATE else WIDEBAND_RATE
+    return WIDEBAND_RATE
+
+
+def _refuse_unusable(sets: list[UtteranceSet], checks: Checks, sample_rate: int, report_file: Path) -> None:
+    if bad := next((each for each in sets if each.is_mostly_unusable()), None):
+        require(bad.utterances, f"the corpus's {bad.name} set lists no utterances")
+        report = reports.make_report(sets, checks, sample_rate, [])
+        write_text(report_file, reports.as_text(report))
+        facts = report["sets"][bad.name]
+        reason = max(facts["reasons"], key=lambda reason: facts["reasons"][reason]["utterances"])
+        example = next(entry for entry in facts["unusable"] if entry["reason"] == reason) | {"kept": False}
+        raise UserError(
+            f"the corpus's {bad.name} set is mostly unusable: only {facts['utterances']} of {len(bad.utterances)} "
+            f"utterances can be used. For example, {reports.describe_unusable(example)}. {report_file} names them all"
+        )
+
+
+def _load(folder: Path) -> PreparedCorpus:
+    stored = read_json(folder / "corpus.json")
+    for line in stored["warnings"]:
+        log.warning("%s", line)
+    train, dev, test, noise = (
+        {name: folder / file for name, file in stored[role].items()} for role in ("train", "dev", "test", "noise")
+    )
+    return PreparedCorpus(
+        key=stored["key"],
+        folder=folder,
+        sample_rate=stored["sample_rate"],
+        train=[train[name] for name in sorted(train, key=lambda name: (len(name), name))],  # train-2 before train-10
+        dev=dev,
+        test=test,
+        noise=noise.get("noise"),
+        missing_parts=stored["missing_parts"],
+    )
