@@ -9,7 +9,7 @@ from asr_recipe.errors import require_choice
 
 # Han characters and kana, which are written without spaces. Korean has spaces, so Hangul is not here.
 _CJK = (
-    "\u3005-\u3007\u3041-\u3096\u309d-\u309f\u30a1-\u30fa\u30fc-\u30ff"
+    "\u3005-\u3007\u3041-\u3096\u3099\u309a\u309d-\u309f\u30a1-\u30fa\u30fc-\u30ff"
     "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 )
 _CJK_CHARACTER = re.compile(f"[{_CJK}]")
@@ -53,7 +53,7 @@ class TextConfig:
         text = _NOT_TEXT.sub(" ", text)
         if self.punctuation == "remove":
             text = _MARK.sub(_space_if_punctuation, " ".join(split_words(text)))
-        return unicodedata.normalize("NFC", join_words(text.split()))
+        return unicodedata.normalize("NFC", join_words(text.split()))  # a voicing mark may have met its kana
 
     def describe(self) -> str:
         case = "case kept" if self.case == "keep" else f"{self.case} case"
