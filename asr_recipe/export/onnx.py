@@ -1,0 +1,98 @@
+"""Writing a model as the folder of ONNX files that sherpa-onnx loads."""
+
+import io
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from asr_recipe.errors import require
+from asr_recipe.export.int8 import quantise
+from asr_recipe.export.onnx_check import difference
+from asr_recipe.export.sherpa_graphs import Graph, graphs
+from asr_recipe.export.sherpa_readme import TITLE, readme
+from asr_recipe.files import written_whole
+from asr_recipe.model.asr_model import AsrModel
+from asr_recipe.model.folder import ModelFolder
+from asr_recipe.model.streaming import Chunking
+
+log = logging.getLogger(__name__)
+
+DEFAULT_CHUNKING = Chunking(16, 128)
+OPSET = 17
+# Relative RMS errors. Rounding to int8 costs a few percent; a broken graph is off by about its whole size.
+TOLERANCES = {".onnx": 1e-3, ".int8.onnx": 0.3}
+_OUR_FILES = {"README.md", "tokens.txt", "bpe.vocab"} | {
+    part + suffix for part in ("encoder", "decoder", "joiner", "ctc") for suffix in TOLERANCES
+}
+
+
+def export_onnx(folder: ModelFolder, out: Path, chunking: Chunking | None = None) -> None:
+    """Write `out` whole, once every file in it has matched PyTorch. A causal model is exported for streaming."""
+    require(_is_replaceable(out), f"{out}: exists and holds other files than an earlier export's; choose a new folder")
+    model = folder.model
+    chunking = chunking or (DEFAULT_CHUNKING if model.config.causal else None)
+    parts = graphs(model, chunking)
+    with written_whole(out.resolve()) as scratch:
+        scratch.mkdir()
+        for part, graph in parts.items():
+            proto = _trace(model, graph)
+            onnx.save(proto, scratch / f"{part}.onnx")
+            quantise(proto.graph)
+            onnx.save(proto, scratch / f"{part}.int8.onnx")
+            for suffix, tolerance in TOLERANCES.items():
+                error = difference(scratch / (part + suffix), model, chunking)
+                require(
+                    error <= tolerance,
+                    f"{part}{suffix} differs from PyTorch by {error:.2g} (the limit is {tolerance}), so {out} was "
+                    f"not written. Please report this, with torch {torch.__version__} and onnx {onnx.__version__}",
+                )
+                log.info(f"{part}{suffix} matches PyTorch (relative error {error:.1g})")
+        folder.tokenizer.write_tokens(scratch / "tokens.txt")
+        folder.tokenizer.write_vocab(scratch / "bpe.vocab")
+        (scratch / "README.md").write_text(readme(folder, chunking), encoding="utf-8")
+    form = f"streaming, chunk {chunking.size}, left context {chunking.left_context}" if chunking else "offline"
+    log.info(f"Wrote {out} ({form}); its README.md has the lines that run it in sherpa-onnx")
+
+
+class _Traced(nn.Module):
+    """The exporter takes weights from a module, and keeps those that the function uses."""
+
+    def __init__(self, model: AsrModel, graph: Graph) -> None:
+        super().__init__()
+        self.model, self.graph = model, graph
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.graph.function(*inputs)
+
+
+def _trace(model: AsrModel, graph: Graph) -> onnx.ModelProto:
+    buffer: Any = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # the self-check judges the trace
+        torch.onnx.export(
+            _Traced(model, graph).eval(),
+            graph.example,
+            buffer,
+            input_names=list(graph.inputs),
+            output_names=list(graph.outputs),
+            dynamic_axes=graph.inputs | graph.outputs,
+            opset_version=OPSET,
+            dynamo=False,  # tracing takes seconds, and needs no further package
+        )
+    proto = onnx.load_from_string(buffer.getvalue())
+    metadata = {"version": 1, "model_author": "asr-recipe"} | graph.metadata
+    onnx.helper.set_model_props(proto, {key: str(value) for key, value in metadata.items()})
+    return proto
+
+
+def _is_replaceable(out: Path) -> bool:
+    if not out.is_dir():
+        return not out.exists()
+    names = {file.name for file in out.iterdir()}
+    if "README.md" not in names:
+        return not names
+    return names <= _OUR_FILES and (out / "README.md").read_bytes().startswith(TITLE.encode())
