@@ -69,7 +69,9 @@ class Fbank(nn.Module):
         previous = torch.cat([windows[..., :1], windows[..., :-1]], dim=-1)
         spectrum = torch.fft.rfft(windows.sub_(previous, alpha=0.97).mul_(self.taper), self.fft_size)
         power = spectrum.real.square() + spectrum.imag.square()
-        return (power @ self.filters).clamp_(min=torch.finfo(torch.float32).eps).log_()
+        with torch.autocast(power.device.type, enabled=False):
+            energies = power @ self.filters
+        return energies.clamp_(min=torch.finfo(torch.float32).eps).log_()
 
 
 def _mirrored(samples: Tensor, lengths: Tensor, positions: Tensor) -> Tensor:

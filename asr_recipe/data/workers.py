@@ -1,0 +1,93 @@
+"""Worker processes that leave signals to their parent, and never outlive it."""
+
+import atexit
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+_PARENT_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
+
+
+def available_cores() -> int:
+    """The cores that this job was given, which under Slurm or taskset are fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_pool(function: Callable[[Any], Any], jobs: Iterable[Any], parallel: bool) -> Iterator[Any]:
+    """Like `map`, on all cores if `parallel`. Takes jobs only a little ahead of their results."""
+    cores = available_cores()
+    if not parallel or cores == 1:
+        yield from map(function, jobs)
+        return
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), initializer=_start_worker) as pool:
+        pending: deque[Future] = deque()
+        for job in jobs:
+            pending.append(pool.submit(function, job))
+            if len(pending) > 2 * cores:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def prefetched(source: Dataset, requests: Iterable[Any], workers: int, pin: bool) -> Generator[Any, None, None]:
+    """`source[request]` for each request in order, made ahead of time by `workers` processes (0: on demand)."""
+    loader = DataLoader(
+        source,
+        batch_size=None,
+        sampler=requests,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        pin_memory=pin,
+        worker_init_fn=_start_loader_worker,
+        generator=torch.Generator(),  # or it would draw a seed from the global generator
+    )
+    if not workers:
+        yield from loader
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENT_SIGNALS)  # inherited: covers the workers' start-up
+    try:
+        results: Any = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def stop() -> None:
+        results._shutdown_workers()
+        for worker in results._workers:
+            worker.kill()  # torch and multiprocessing would use SIGTERM, then wait for ever
+
+    atexit.register(stop)
+    try:
+        yield from results
+    finally:
+        atexit.unregister(stop)
+        stop()
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _start_worker() -> None:
+    def exit_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(0)
+
+    torch.set_num_threads(1)
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+def _start_loader_worker(_: int) -> None:
+    # Slurm and Ctrl-C signal every process, and the trainer needs its batches until it has saved.
+    for number in _PARENT_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    _start_worker()
