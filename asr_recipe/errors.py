@@ -1,10 +1,16 @@
-"""The one error that users see as a message instead of a traceback, and checks that raise it."""
+"""The errors that users see as a message instead of a traceback, and checks that raise them."""
 
 from collections.abc import Collection
 
 
 class UserError(ValueError):
     """Bad input or an impossible setting. The message names the file or key, the cause and the way out."""
+
+
+class Interrupted(Exception):
+    """A signal asked the run to stop, and it has saved its state."""
+
+    status = 75  # "temporary failure", which a job script can requeue on
 
 
 def require(condition: object, message: str) -> None:

@@ -15,6 +15,8 @@ from asr_recipe.model.zipformer import Zipformer
 class AsrModel(nn.Module):
     """A head's attributes exist only if the config asks for it. Only a `Regulariser` makes a pass random."""
 
+    TOKEN_ROWS = ("predictor.embedding", "joiner.output", "simple_", "ctc_head")  # weights with a row for each token
+
     feature_mean: Tensor
     feature_scale: Tensor
 

@@ -1,0 +1,1 @@
+"""Training: stage 4, and the averaging of stage 5."""

@@ -1,0 +1,234 @@
+"""The recipe's stages. Each skips what is done, and runs or names the earlier ones that it needs."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from asr_recipe.choices import Choices
+from asr_recipe.config import flatten, to_yaml
+from asr_recipe.data.augment import Augmenter
+from asr_recipe.data.batch import Batch
+from asr_recipe.data.corpora.sources import fetch_corpus
+from asr_recipe.data.feature_store import PreparedFeatures, prepare_features
+from asr_recipe.data.manifests import prepare_corpus
+from asr_recipe.data.prepared import PreparedCorpus
+from asr_recipe.data.training_set import TrainingSet, dev_batches
+from asr_recipe.data.vocabulary import prepare_vocabulary
+from asr_recipe.errors import require
+from asr_recipe.evaluate.lattice import lattice_picture
+from asr_recipe.evaluate.report import ReportData, write_report
+from asr_recipe.evaluate.test_sets import decode_share, results_table, score_set
+from asr_recipe.files import content_key, key_of, read_json, remove, write_json, write_text
+from asr_recipe.model.folder import WEIGHTS, ModelFolder
+from asr_recipe.model.streaming import Chunking
+from asr_recipe.model.zipformer import Zipformer
+from asr_recipe.recognizer import Recognizer
+from asr_recipe.text.tokenizer import Tokenizer
+from asr_recipe.train.average import averaged_model
+from asr_recipe.train.checkpoints import latest_checkpoint, sole_writer
+from asr_recipe.train.monitor import read_metrics
+from asr_recipe.train.start import initial_model
+from asr_recipe.train.trainer import Trainer
+from asr_recipe.train.validation import validate
+from asr_recipe.train.world import World, joined
+
+log = logging.getLogger(__name__)
+
+TITLES = ("fetch", "manifests", "features", "vocabulary", "train", "average", "decode and score", "export ONNX")
+FIRST_EXPERIMENT_STAGE = 4
+DEV_BATCH_SECONDS = 100
+# Training settings that a resumed run may change. All the others make it another experiment.
+FREE_SETTINGS = (
+    *("train.epochs", "train.max_steps", "train.stop_at", "train.batch_seconds", "train.device", "train.precision"),
+    *("train.log_every", "train.validate_every", "train.checkpoint_every", "train.keep_checkpoints"),
+    *("train.timeout_seconds", "data.workers", "loss.backend"),
+)
+
+
+class Recipe:
+    def __init__(self, overrides: dict[str, str], config_dir: Path | None = None) -> None:
+        self._choices = Choices(overrides, config_dir)
+        self.config = self._choices.config()
+        self.work, self.exp = self.config.work, self.config.exp
+
+    def prepare(self, stages: range) -> None:
+        """Those of `stages` that make data. Processes that do this at the same time share the result."""
+        for stage, action in enumerate(("fetched", "corpus", "features", "tokenizer")):
+            if stage in stages:
+                self._announce(stage)
+                getattr(self, action)
+        if FIRST_EXPERIMENT_STAGE in stages:
+            _ = self.training_set
+
+    def experiment(self, stages: range) -> None:
+        """Those of `stages` that write to the experiment. Under torchrun, every process calls this."""
+        if stages.stop <= FIRST_EXPERIMENT_STAGE:
+            return
+        settings = self.config.train
+        with (
+            joined(settings.device, settings.timeout_seconds) as world,
+            sole_writer(self.exp) if world.leads else nullcontext(),
+        ):
+            world.gather(None)  # nobody reads the experiment before the lock is held
+            for stage, action in enumerate(
+                (self._train, self._average, self._score, self._export), FIRST_EXPERIMENT_STAGE
+            ):
+                if stage in stages:
+                    self._announce(stage)
+                    action(world)
+
+    @cached_property
+    def fetched(self) -> None:
+        fetch_corpus(self.config.corpus, self.work)
+
+    @cached_property
+    def corpus(self) -> PreparedCorpus:
+        return prepare_corpus(self.config.corpus, self.work, self.config.features.sample_rate)
+
+    @cached_property
+    def features(self) -> PreparedFeatures:
+        return prepare_features(self.corpus, self.config.features, self.config.augment.speeds, self.work)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        self.config = self._choices.fitted_to(self.corpus)
+        return prepare_vocabulary(self.corpus, self.config.vocab, self.config.text, self.work)
+
+    @cached_property
+    def training_set(self) -> TrainingSet:
+        features, tokenizer, config = self.features, self.tokenizer, self.config
+
+        def fits(feature_frames: Any, tokens: Any) -> Any:
+            frames = Zipformer.output_frames(feature_frames)
+            return (frames > 0) & (tokens <= (config.loss.max_tokens(frames) if config.model.transducer else frames))
+
+        return TrainingSet(self.corpus, features, tokenizer, config.data, config.augment, self.work, fits)
+
+    def _train(self, world: World) -> None:
+        data, config, checkpoint = self.training_set, self.config, latest_checkpoint(self.exp)
+        groups = {
+            name: asdict(config)[name] for name in ("seed", "model", "loss", "schedule", "augment", "data", "train")
+        }
+        identity = {key: value for key, value in flatten(groups) if key not in FREE_SETTINGS} | {
+            "text": asdict(config.text),
+            "finetune.freeze": config.finetune.freeze,
+            "finetune.model is set": bool(config.finetune.model),
+            "the vocabulary (vocab.*)": self.tokenizer.key,
+            "the training data (corpus.*, features.*)": data.key,
+        }
+        if checkpoint:
+            checkpoint.require_same_experiment(identity)
+            step = checkpoint.progress.step
+            planned = checkpoint.progress.steps_for(config.train.epochs, config.train.max_steps)
+            if step >= min(planned, config.train.stop_at or planned):
+                log.info(f"Training already done up to step {step} of {planned}")
+                return
+            log.info(f"Training resumed from step {step}")
+            model = ModelFolder.load(checkpoint.folder)
+        else:
+            model = ModelFolder(initial_model(config, self.tokenizer, data), self.tokenizer, self.corpus.sample_rate)
+        if not config.model.causal:
+            log.info("This model will not stream. For one that does, set model.causal=true")
+        if world.leads:
+            self._choices.store()
+            write_text(self.exp / "config.yaml", to_yaml(config))
+        Trainer(config, model, checkpoint, data, lambda: self._dev(model, world), self.exp, identity, world).run()
+
+    def _average(self, world: World, only_if_stale: bool = False) -> None:
+        """With `only_if_stale`, a model that was averaged with other settings, or put there by hand, stays."""
+        checkpoint, target = latest_checkpoint(self.exp), self.exp / "model"
+        if only_if_stale and target.is_dir() and not checkpoint:
+            return
+        require(checkpoint, f"{self.exp} has no checkpoint: train first (--stage 4), or set exp_dir")
+        assert checkpoint is not None
+        source = content_key(checkpoint.folder / WEIGHTS)
+        key = f"{source} {key_of(asdict(self.config.average))}"
+        if self._done(world, "model", source if only_if_stale else key, target, quiet=only_if_stale):
+            return
+
+        def dev_error_rate(model: ModelFolder) -> float:
+            augmenter = Augmenter(self.config.augment, model.sample_rate, world.device)
+            return validate(model, self.config.loss, self._dev(model, world), augmenter, world)["dev/wer"]
+
+        model = averaged_model(checkpoint, self.config.average, dev_error_rate)
+        if world.leads:
+            model.save(target)
+            self._mark_done("model", key)
+            log.info(f"Wrote {target}: {model.origin}")
+        world.gather(None)
+
+    def _score(self, world: World) -> None:
+        self._average(world, only_if_stale=True)
+        corpus, decode, results_file = self.corpus, self.config.decode, self.exp / "results.json"
+        user_files = [content_key(Path(path)) for path in (decode.hotwords, decode.lm) if path]
+        key = key_of(self._model_key(), corpus.key, asdict(decode), user_files)
+        if not self._done(world, "results", key, results_file, self.exp / "report.html"):
+            recognizer = Recognizer.load(self.exp / "model", world.device)
+            runs, manifests = decode.runs(recognizer.model.config), corpus.test | corpus.dev
+            shares = {
+                name: world.gather(decode_share(recognizer, manifest, runs, world.rank, world.size))
+                for name, manifest in manifests.items()
+            }
+            if not world.leads:
+                return
+            remove(self.exp / "transcripts")
+            sets = [
+                score_set(
+                    name, [each for share in decoded for each in share], runs, recognizer, self.exp / "transcripts"
+                )
+                for name, decoded in shares.items()
+            ]
+            picture = lattice_picture(recognizer, next(iter(manifests.values())), self.config.loss.prune_range)
+            title = "/".join(self.exp.parts[-2:])
+            write_report(
+                self.exp / "report.html", ReportData(title, sets, corpus.missing_parts, read_metrics(self.exp), picture)
+            )
+            write_json(results_file, results_table(sets, runs, recognizer))
+            self._mark_done("results", key)
+        for name, methods in read_json(results_file).items():
+            for method, result in methods.items():
+                log.info(f"{name:12} {method:24} WER {result['wer']:6.2f}%  CER {result['cer']:6.2f}%")
+        if corpus.missing_parts:
+            log.warning(f"These results are of a partial corpus. Missing: {', '.join(corpus.missing_parts)}")
+        log.info(f"Results: {results_file}; report: {self.exp / 'report.html'}")
+
+    def _export(self, world: World) -> None:
+        self._average(world, only_if_stale=True)
+        chunk = self.config.decode.chunks[0]
+        key = key_of(self._model_key(), chunk)
+        if not self._done(world, "onnx", key, self.exp / "onnx") and world.leads:
+            from asr_recipe.export.onnx import export_onnx  # only this stage pays for importing onnx
+
+            model = ModelFolder.load(self.exp / "model")
+            export_onnx(model, self.exp / "onnx", Chunking(*chunk) if model.model.config.causal else None)
+            self._mark_done("onnx", key)
+
+    def _dev(self, model: ModelFolder, world: World) -> Iterable[Batch]:
+        return dev_batches(self.corpus, self.features, model.tokenizer, DEV_BATCH_SECONDS, world.rank, world.size)
+
+    def _model_key(self) -> str:
+        return key_of([content_key(file) for file in sorted((self.exp / "model").iterdir()) if file.is_file()])
+
+    def _stamps(self) -> dict[str, str]:
+        """What each output of the experiment was made from."""
+        return read_json(self.exp / ".stamps.json") if (self.exp / ".stamps.json").exists() else {}
+
+    def _done(self, world: World, name: str, key: str, *outputs: Path, quiet: bool = False) -> bool:
+        stamps = self._stamps()
+        done = world.gather(stamps.get(name, "").startswith(key) and all(path.exists() for path in outputs))[0]
+        if done and not quiet:
+            log.info(f"Already done: {outputs[0]}")
+        if not done and world.leads:
+            self._mark_done(name, "")  # so that an interrupted stage is never taken for the earlier one
+        return done
+
+    def _mark_done(self, name: str, key: str) -> None:
+        write_json(self.exp / ".stamps.json", self._stamps() | {name: key})
+
+    @staticmethod
+    def _announce(stage: int) -> None:
+        log.info(f"== Stage {stage}: {TITLES[stage]}")

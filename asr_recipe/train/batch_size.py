@@ -1,0 +1,49 @@
+"""Split a step's audio into batches that fit, and find out at the start rather than hours in."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from asr_recipe.data.plan import BatchPlan
+from asr_recipe.errors import UserError
+from asr_recipe.features import NUM_BINS
+from asr_recipe.train.objective import Inputs
+from asr_recipe.train.step import TrainStep
+
+CPU_BATCH_SECONDS = 100  # larger batches are no faster there, and running out of memory cannot be caught
+USABLE_MEMORY = 0.85  # the rest is for fragmentation, augmentation and NCCL
+
+
+def fit_batches(plan_for: Callable[[int], BatchPlan], fits: Callable[[int, int, int], bool], accumulate: int) -> int:
+    """The batches a process takes in a step: `accumulate`, or more if `fits` rejects one of the plan's worst shapes."""
+    while True:
+        too_large = next((shape for shape in plan_for(accumulate).worst_shapes() if not fits(*shape)), None)
+        if too_large is None:
+            return accumulate
+        if too_large[0] == 1:
+            raise UserError(
+                f"a single utterance of {too_large[1] / 100:.0f} s does not fit in the GPU's memory; "
+                "lower data.max_seconds or choose a smaller model"
+            )
+        accumulate = math.ceil(accumulate * 1.25)
+
+
+def fits_in_memory(step: TrainStep, utterances: int, frames: int, tokens: int) -> bool:
+    """Run the forward and backward pass of such a batch. The weights are not changed."""
+    device = step.world.device
+    if device.type == "cpu":
+        return True
+    torch.cuda.reset_peak_memory_stats(device)
+    try:
+        lengths = torch.ones(utterances, dtype=torch.int64, device=device)
+        features = torch.randn(utterances, frames, NUM_BINS, device=device)
+        labels = lengths.new_ones(utterances, max(1, tokens))
+        step.accumulate(Inputs(features, frames * lengths, labels, tokens * lengths), chunking=None, constrain=True)
+        available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        return torch.cuda.max_memory_allocated(device) <= USABLE_MEMORY * available
+    except torch.OutOfMemoryError:
+        return False
+    finally:
+        step.flat.grads.zero_()
+        torch.cuda.empty_cache()

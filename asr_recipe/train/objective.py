@@ -1,0 +1,65 @@
+"""The training forward pass: one batch to its loss. It compiles whole and never reads a device value."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from asr_recipe.features import length_mask
+from asr_recipe.loss.training import LossConfig, ctc_loss, transducer_losses
+from asr_recipe.model.asr_model import AsrModel
+from asr_recipe.model.regulariser import Regulariser
+from asr_recipe.model.streaming import Chunking
+
+
+class Inputs(NamedTuple):
+    features: Tensor  # [B, T, 80]
+    lengths: Tensor
+    tokens: Tensor  # [B, S]
+    token_lengths: Tensor
+
+
+def objective(
+    model: AsrModel,
+    config: LossConfig,
+    inputs: Inputs,
+    chunking: Chunking | None,
+    regulariser: Regulariser,
+    warmth: Tensor,
+    latency_scale: Tensor,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss, summed over the batch, and the sums to log: each term, frames, and utterances that a term left out."""
+    _, _, tokens, token_lengths = inputs
+    frames, frame_lengths = model.encode(inputs.features, inputs.lengths, chunking, regulariser=regulariser)
+    loss, sums = torch.zeros_like(warmth), {"frames": frame_lengths.sum()}
+    left_out = torch.zeros_like(frame_lengths, dtype=torch.bool)
+
+    if model.config.transducer:
+        valid = length_mask(token_lengths + 1, tokens.shape[1] + 1)
+        predicted = model.predictor(model.predictor.with_start(tokens), regulariser.over(valid))
+        joiner = model.joiner
+        simple, pruned, usable = transducer_losses(
+            config,
+            model.simple_am(frames),
+            model.simple_lm(predicted),
+            joiner.encoder_proj(frames),
+            joiner.predictor_proj(predicted),
+            joiner.output.weight,
+            joiner.output.bias,
+            tokens,
+            frame_lengths,
+            token_lengths,
+            latency_scale,
+        )
+        sums["simple"], sums["pruned"], left_out = simple.sum(), pruned.sum(), ~usable
+        # The pruning band is only as good as the simple loss, so that one leads at first.
+        loss = (1 - (1 - config.simple_weight) * warmth) * sums["simple"] + (0.1 + 0.9 * warmth) * sums["pruned"]
+
+    if model.config.ctc:
+        log_probs = model.ctc_log_probs(frames, regulariser)
+        ctc, usable = ctc_loss(log_probs, tokens, frame_lengths, token_lengths, config.backend)
+        sums["ctc"], left_out = ctc.sum(), left_out | ~usable
+        loss = loss + config.ctc_weight * sums["ctc"]
+
+    sums |= {"loss": loss, "left_out": (left_out & (inputs.lengths > 0)).sum()}
+    return loss, {name: value.detach().float() for name, value in sums.items()}

@@ -1,0 +1,2 @@
+# The defaults of asr_recipe/model/config.py.
+{}

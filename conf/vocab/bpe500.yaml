@@ -1,0 +1,2 @@
+kind: bpe
+size: 500

@@ -1,0 +1,3 @@
+# Every character of the training text.
+kind: char
+size: null

@@ -1,0 +1,3 @@
+# Chinese characters, pieces for other words, and bytes for all else.
+kind: char_bpe
+size: 2000
