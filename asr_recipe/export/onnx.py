@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from asr_recipe.errors import require
-from asr_recipe.export.int8 import quantise
 from asr_recipe.export.onnx_check import difference
-from asr_recipe.export.sherpa_graphs import Graph, graphs
+from asr_recipe.export.onnx_rewrites import drop_outputs, expand_softplus, quantise
+from asr_recipe.export.sherpa_graphs import HEAD_OUTPUTS, Graph, graphs
 from asr_recipe.export.sherpa_readme import TITLE, readme
 from asr_recipe.files import written_whole
 from asr_recipe.model.asr_model import AsrModel
@@ -36,22 +36,18 @@ def export_onnx(folder: ModelFolder, out: Path, chunking: Chunking | None = None
     require(_is_replaceable(out), f"{out}: exists and holds other files than an earlier export's; choose a new folder")
     model = folder.model
     chunking = chunking or (DEFAULT_CHUNKING if model.config.causal else None)
-    parts = graphs(model, chunking)
     with written_whole(out.resolve()) as scratch:
         scratch.mkdir()
-        for part, graph in parts.items():
-            proto = _trace(model, graph)
-            onnx.save(proto, scratch / f"{part}.onnx")
-            quantise(proto.graph)
-            onnx.save(proto, scratch / f"{part}.int8.onnx")
-            for suffix, tolerance in TOLERANCES.items():
-                error = difference(scratch / (part + suffix), model, chunking)
-                require(
-                    error <= tolerance,
-                    f"{part}{suffix} differs from PyTorch by {error:.2g} (the limit is {tolerance}), so {out} was "
-                    f"not written. Please report this, with torch {torch.__version__} and onnx {onnx.__version__}",
-                )
-                log.info(f"{part}{suffix} matches PyTorch (relative error {error:.1g})")
+        for graph in graphs(model, chunking):
+            _write(model, graph, scratch)
+        for file in sorted(scratch.iterdir()):
+            error, limit = difference(file, model, chunking), TOLERANCES["".join(file.suffixes)]
+            require(
+                error <= limit,
+                f"{file.name} differs from PyTorch by {error:.2g} (the limit is {limit}), so {out} was not written. "
+                f"Please report this, with torch {torch.__version__} and onnx {onnx.__version__}",
+            )
+            log.info(f"{file.name} matches PyTorch (relative error {error:.1g})")
         folder.tokenizer.write_tokens(scratch / "tokens.txt")
         folder.tokenizer.write_vocab(scratch / "bpe.vocab")
         (scratch / "README.md").write_text(readme(folder, chunking), encoding="utf-8")
@@ -70,7 +66,7 @@ class _Traced(nn.Module):
         return self.graph.function(*inputs)
 
 
-def _trace(model: AsrModel, graph: Graph) -> onnx.ModelProto:
+def _write(model: AsrModel, graph: Graph, folder: Path) -> None:
     buffer: Any = io.BytesIO()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # the self-check judges the trace
         torch.onnx.export(
@@ -83,10 +79,15 @@ def _trace(model: AsrModel, graph: Graph) -> onnx.ModelProto:
             opset_version=OPSET,
             dynamo=False,  # tracing takes seconds, and needs no further package
         )
-    proto = onnx.load_from_string(buffer.getvalue())
-    metadata = {"version": 1, "model_author": "asr-recipe"} | graph.metadata
-    onnx.helper.set_model_props(proto, {key: str(value) for key, value in metadata.items()})
-    return proto
+    for stem, metadata in graph.files.items():
+        proto = onnx.load_from_string(buffer.getvalue())
+        metadata = metadata | {"version": 1, "model_author": "asr-recipe"}
+        onnx.helper.set_model_props(proto, {key: str(value) for key, value in metadata.items()})
+        drop_outputs(proto.graph, [HEAD_OUTPUTS[other] for other in graph.files if other != stem])
+        expand_softplus(proto.graph)
+        onnx.save(proto, folder / f"{stem}.onnx")
+        quantise(proto.graph)
+        onnx.save(proto, folder / f"{stem}.int8.onnx")
 
 
 def _is_replaceable(out: Path) -> bool:

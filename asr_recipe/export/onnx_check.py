@@ -1,18 +1,18 @@
 """Running exported files in onnxruntime, and comparing them with the PyTorch model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from onnxruntime import InferenceSession, SessionOptions
 from torch import Tensor
 
+from asr_recipe.export.sherpa_graphs import Head, heads
 from asr_recipe.features import NUM_BINS, PADDING, length_mask
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.model.streaming import Chunking
 
 Pairs = Iterator[tuple[Tensor, Tensor]]  # what the file gives, and what it should
-Head = Callable[[Tensor], Tensor]
 
 
 class OnnxFile:
@@ -50,7 +50,7 @@ def difference(path: Path, model: AsrModel, chunking: Chunking | None) -> float:
         inputs = torch.randn(2, 37, model.config.joiner_dim, generator=random)
         pairs = iter([(file(*inputs)[0], model.joiner(*inputs))])
     else:
-        head = model.joiner.encoder_proj if part == "encoder" else model.ctc_log_probs
+        head = heads(model)[part]
         pairs = _streaming(file, model, head, chunking, random) if chunking else _offline(file, model, head, random)
     errors = [
         (got - expected).norm() / expected.norm() if got.shape == expected.shape else torch.tensor(torch.inf)

@@ -1,4 +1,4 @@
-"""The README of an export: the lines that run it in sherpa-onnx, with the settings that it cannot read from the files."""
+"""The README of an export: the lines that run it in sherpa-onnx, with the settings that the files cannot carry."""
 
 from asr_recipe.features import FRAMES_PER_SECOND
 from asr_recipe.model.folder import ModelFolder
