@@ -102,7 +102,7 @@ def _ticks(low: float, high: float, most: int = 5) -> list[float]:
 
 
 def _short(value: float) -> str:
-    return f"{value / 1000:g}k" if abs(value) >= 10_000 else f"{value:.4g}"
+    return f"{value / 1000:g}k" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle", style: str = "tick") -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from importlib.resources import files
+from itertools import pairwise
 from pathlib import Path
 from string import Template
 
@@ -136,7 +137,7 @@ def _confusions(wrong: list[UtteranceScore]) -> list[str]:
 
 
 def _by_duration(score: Score, durations: Mapping[str, float]) -> str:
-    labels = [f"{low} to {high} s" for low, high in zip(_DURATION_EDGES, _DURATION_EDGES[1:])]
+    labels = [f"{low} to {high} s" for low, high in pairwise(_DURATION_EDGES)]
     labels.append(f"{_DURATION_EDGES[-1]} s or more")
     groups = {name: labels[bisect_right(_DURATION_EDGES, seconds) - 1] for name, seconds in durations.items()}
     rows = sorted(_group_rates(score, groups), key=lambda row: labels.index(row[0]))

@@ -1,6 +1,6 @@
 """Word and character error rates. Each CJK character is a word, so on mixed text WER is the mixed error rate."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -131,9 +131,8 @@ def score(references: Mapping[str, str], hypotheses: Mapping[str, str], policy: 
     return Score(details, missing, [name for name in hypotheses if name not in references], policy)
 
 
-def name_some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:10]) + (f" and {len(listed) - 10} more" if len(listed) > 10 else "")
+def name_some(names: Sequence[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _score_utterance(name: str, reference: str, hypothesis: str) -> UtteranceScore:

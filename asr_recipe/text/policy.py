@@ -9,13 +9,14 @@ from asr_recipe.errors import require_choice
 
 # Han characters and kana, which are written without spaces. Korean has spaces, so Hangul is not here.
 _CJK = (
-    "\u3005-\u3007\u3041-\u3096\u3099\u309a\u309d-\u309f\u30a1-\u30fa\u30fc-\u30ff"
+    "\u3005-\u3007\u3041-\u3096\u309d-\u309f\u30a1-\u30fa\u30fc-\u30ff"
     "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 )
 _CJK_CHARACTER = re.compile(f"[{_CJK}]")
 WORD = re.compile(f"[{_CJK}]|[^\\s{_CJK}]+")
 
-_SPACE_BESIDE_CJK = re.compile(f" (?:(?=[{_CJK}])|(?<=[{_CJK}] ))")
+# A space before a stray combining mark stays, or the mark would turn the kana before it into another.
+_SPACE_BESIDE_CJK = re.compile(f" (?:(?=[{_CJK}])|(?<=[{_CJK}] )(?![\u0300-\u036f\u3099\u309a]))")
 # Controls, soft hyphens, direction marks and variation selectors. The joiners that Persian and Hindi spell with stay.
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\xad\u200e\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff\ufffd"
@@ -53,7 +54,7 @@ class TextConfig:
         text = _NOT_TEXT.sub(" ", text)
         if self.punctuation == "remove":
             text = _MARK.sub(_space_if_punctuation, " ".join(split_words(text)))
-        return unicodedata.normalize("NFC", join_words(text.split()))  # a voicing mark may have met its kana
+        return join_words(text.split())
 
     def describe(self) -> str:
         case = "case kept" if self.case == "keep" else f"{self.case} case"
