@@ -1,6 +1,6 @@
 """Zipformer's small parts. Activations are [batch, frames, channels]."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,24 @@ def swoosh_r(x: Tensor) -> Tensor:
 
 
 def _swoosh(x: Tensor, shift: float, offset: float) -> Tensor:
-    return (F.softplus(x - shift).sub(x, alpha=0.08) - offset).to(x.dtype)
+    return (_Swoosh.apply if x.requires_grad else _Swoosh.forward)(x, shift, offset)
+
+
+class _Swoosh(torch.autograd.Function):
+    """Its own derivative takes half the passes over memory that autograd's would."""
+
+    @staticmethod
+    def forward(x: Tensor, shift: float, offset: float) -> Tensor:
+        return F.softplus(x - shift).sub_(x, alpha=0.08).sub_(offset).to(x.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, float, float], output: Tensor) -> None:
+        x, ctx.shift, _ = inputs
+        ctx.save_for_backward(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return (ctx.saved_tensors[0] - ctx.shift).sigmoid_().sub_(0.08).mul_(grad), None, None
 
 
 def scaled_linear(inputs: int, outputs: int, scale: float, bias: bool = True) -> nn.Linear:

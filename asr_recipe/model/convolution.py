@@ -28,9 +28,12 @@ class Chunks(NamedTuple):
 
 
 def _along_time(conv: nn.Conv1d, x: Tensor, padding: int) -> Tensor:
-    """A depthwise convolution of [B, T, C], run as a channels-last image so that nothing is copied."""
-    image = x[:, None].permute(0, 3, 1, 2)
-    output = F.conv2d(image, conv.weight[:, :, None], conv.bias, padding=(0, padding), groups=conv.groups)
+    """A depthwise convolution of [B, T, C], run as a channels-last image so that nothing is copied.
+
+    Time is the image's height: on a CPU the weight gradient of a wide kernel is eight times slower than a tall one's.
+    """
+    image = x[:, :, None].permute(0, 3, 1, 2)
+    output = F.conv2d(image, conv.weight[..., None], conv.bias, padding=(padding, 0), groups=conv.groups)
     return output.permute(0, 2, 3, 1).flatten(1, 2)
 
 
