@@ -7,10 +7,15 @@ from torch import Tensor
 from asr_recipe.loss.lattice import length_mask
 
 
-def window_scores(occupancy: Tensor, width: int) -> Tensor:
-    """[B, T, S + 1]: how much of `occupancy` [B, T, S + 1, 2] the window that starts at each position keeps."""
+def window_losses(occupancy: Tensor, width: int) -> Tensor:
+    """[B, T, S + 1]: how much of `occupancy` [B, T, S + 1, 2] the window that starts at each position cuts off.
+
+    k2 compares what is kept, which is the same rule; but several windows often keep almost 1, and rounding decides.
+    """
     blank, label = occupancy.unbind(3)
-    return F.pad(blank, (0, width - 1)).unfold(2, width, 1).sum(3) - F.pad(label, (1, -1))
+    below = F.pad(blank.cumsum(2) + label, (1, -1))
+    above = F.pad(blank.flip(2).cumsum(2).flip(2), (0, width))[:, :, width:]
+    return below + above
 
 
 def last_start(token_lengths: Tensor, width: int) -> Tensor:
@@ -28,10 +33,15 @@ def connected_ranges(starts: Tensor, frame_lengths: Tensor, token_lengths: Tenso
     return (steepest + lead.clamp(max=0))[:, :, None] + torch.arange(width, device=starts.device)
 
 
+def rows_in_ranges(ranges: Tensor, positions: int) -> Tensor:
+    """`ranges` [B, T, R] as indices into the batch's B x `positions` rows. Those past the end repeat the last."""
+    first_rows = positions * torch.arange(ranges.shape[0], device=ranges.device)
+    return ranges.clamp(max=positions - 1) + first_rows[:, None, None]
+
+
 def in_ranges(per_position: Tensor, ranges: Tensor) -> Tensor:
-    """Pick `ranges` [B, T, R] from [B, S + 1, C], giving [B, T, R, C]. Positions past S repeat the last."""
-    batch, positions, _ = per_position.shape
-    rows = ranges.clamp(max=positions - 1) + positions * torch.arange(batch, device=ranges.device)[:, None, None]
+    """Pick `ranges` [B, T, R] from [B, S + 1, C], giving [B, T, R, C]."""
+    rows = rows_in_ranges(ranges, per_position.shape[1])
     return per_position.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, ranges.shape)
 
 

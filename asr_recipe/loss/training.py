@@ -12,10 +12,8 @@ from torch import Tensor
 from asr_recipe.errors import UserError, require, require_choice, require_not_negative
 from asr_recipe.loss.joiner import joiner_scores
 from asr_recipe.loss.lattice import lattice, length_mask
-from asr_recipe.loss.pruning import connected_ranges, last_start, spread, window_scores
+from asr_recipe.loss.pruning import connected_ranges, last_start, spread, window_losses
 from asr_recipe.loss.transducer import RNNT_TYPES, arc_symbols, at_least_float32, smoothed_scores, transducer_loss
-
-TIED_WINDOWS = 1e-5  # windows whose shares of the paths differ by less are equally good
 
 
 @dataclass
@@ -122,11 +120,10 @@ def transducer_losses(
 
 
 def _prune_ranges(config: LossConfig, occupancy: Tensor, frame_lengths: Tensor, token_lengths: Tensor) -> Tensor:
-    """k2's windows at a fixed width, but with neither padding nor rounding having a say in the choice."""
+    """k2's windows at a fixed width, chosen as if each utterance had no padding."""
     width = config.prune_range
     allowed = length_mask(last_start(token_lengths, width) + 1, occupancy.shape[2])
-    scores = window_scores(occupancy, width).where(allowed[:, None], -torch.inf)
-    starts = scores.minimum(scores.amax(2, keepdim=True) - TIED_WINDOWS).argmax(2)  # the first of the best
+    starts = window_losses(occupancy, width).where(allowed[:, None], torch.inf).argmin(2)
     return connected_ranges(starts, frame_lengths, token_lengths, width, config.rnnt_type == "regular")
 
 
