@@ -8,7 +8,6 @@ import numpy as np
 
 from asr_recipe.evaluate.scoring import GAP, align_words
 from asr_recipe.text.policy import TextConfig, split_words
-from asr_recipe.text.tokenizer import Tokenizer
 
 TimedWord = tuple[str, float, float]  # a reference word, its start and its end in seconds
 EmittedWord = tuple[str, float]  # a recognised word, and when its last token was emitted
@@ -29,11 +28,6 @@ class Latency:
         delays = {"mean": self.mean, "median": self.median, "p90": self.p90, "last_word": self.last_word}
         rounded = {f"{name}_ms": None if delay is None else round(1000 * delay) for name, delay in delays.items()}
         return {"words": self.words, **rounded}
-
-
-def emitted_words(tokenizer: Tokenizer, ids: Sequence[int], seconds: Sequence[float]) -> list[EmittedWord]:
-    """The words of `ids`, given the time at which each token was emitted."""
-    return [(word, seconds[end - 1]) for word, _, end in tokenizer.word_spans(ids)]
 
 
 def measure_latency(

@@ -20,6 +20,7 @@ from asr_recipe.text.policy import TextConfig
 _REFERENCE_COLUMNS = f"reference ref {COLUMNS['text']}"
 _HYPOTHESIS_COLUMNS = f"hypothesis hyp prediction pred_text {COLUMNS['text']}"
 _AUDIO_SUFFIXES = (*AUDIO_SUFFIXES, ".m4a", ".mp4", ".webm")  # other systems read these too
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _TRN_LINE = re.compile(r"(.*)\(([^\s()]+)\)")
 
 _Record = tuple[str, dict[str, Any]]  # "path:line", and the values by plain column name
@@ -81,8 +82,7 @@ def read_transcripts(path: Path, text_columns: str = COLUMNS["text"]) -> list[Tr
 
 
 def _records(path: Path, key_columns: set[str], text_columns: set[str]) -> Iterator[_Record]:
-    content = "" if path.suffix == ".gz" else read_text(path)
-    if path.suffix == ".gz" or re.match(r'\s*(\[\s*)?\{\s*"', content):
+    if path.suffix in (".jsonl", ".gz") or _JSON_START.match(content := read_text(path)):
         return _json_records(path)
     lines = io.StringIO(content).readlines()
     for top, line in enumerate(lines[:TITLE_LINES], start=1):

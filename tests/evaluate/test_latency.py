@@ -1,6 +1,5 @@
-from asr_recipe.evaluate.latency import emitted_words, measure_latency
+from asr_recipe.evaluate.latency import measure_latency
 from asr_recipe.text.policy import TextConfig
-from asr_recipe.text.tokenizer import Tokenizer
 
 
 def test_only_correct_words_count():
@@ -22,8 +21,3 @@ def test_a_chinese_word_s_end_belongs_to_its_last_character():
 
 def test_no_correct_word_gives_no_figure():
     assert measure_latency({"a": [("one", 0, 1)], "b": []}, {"a": [], "b": []}, TextConfig()) is None
-
-
-def test_a_word_is_emitted_with_its_last_token():
-    tokenizer = Tokenizer(["<blk>", "<unk>", "▁A", "B"], None, None)
-    assert emitted_words(tokenizer, [2, 3, 2], [0.1, 0.5, 0.9]) == [("AB", 0.5), ("A", 0.9)]
