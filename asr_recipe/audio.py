@@ -23,8 +23,8 @@ def open_audio(path: str | Path) -> Iterator[soundfile.SoundFile]:
     except (soundfile.LibsndfileError, TypeError) as error:  # TypeError: a .raw file, which has no header
         try:
             Path(path).open("rb").close()  # libsndfile calls all of these "System error"
-        except OSError as cause:
-            raise UserError(f"{path}: {cause.strerror}") from error
+        except (OSError, ValueError) as cause:
+            raise UserError(f"{path}: {getattr(cause, 'strerror', cause)}") from error
         detail = str(getattr(error, "error_string", error)).rstrip(".")
         raise UserError(f"{path}: damaged, or not WAV, FLAC, Ogg, Opus or MP3 audio ({detail})") from error
 

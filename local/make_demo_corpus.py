@@ -15,7 +15,6 @@ import json
 import random
 import tarfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import soundfile

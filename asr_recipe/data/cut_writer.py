@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from asr_recipe.data.audio_checks import AudioInfo, file_state
-from asr_recipe.data.corpora.listing import Utterance
+from asr_recipe.data.corpora.listing import DUPLICATE, Utterance
 from asr_recipe.data.cuts import UNREADABLE
-from asr_recipe.data.screening import DUPLICATE, Checks, UtteranceSet, info_of
+from asr_recipe.data.screening import Checks, UtteranceSet, info_of
 from asr_recipe.progress import progress
 
 NOISE_SECONDS = 10.0
@@ -44,8 +44,10 @@ def _cut(utterance: Utterance, info: AudioInfo | None, sample_rate: int) -> dict
         cut = _span_of_file(utterance, info or AudioInfo(sample_rate, 1, round((utterance.end or 0) * sample_rate), ""))
     else:
         cut = json.loads(utterance.cut) | {"id": utterance.id}
-        if info is None and utterance.feature_file:
+        if info is None:
             cut.pop("recording", None)  # only the features were copied to this machine
+        elif not file_state(utterance.feature_file or ""):
+            cut.pop("features", None)  # only the audio was
     if utterance.words and cut.get("supervisions"):
         cut["supervisions"][0]["alignment"] = {"word": utterance.words}
     if utterance.problem and utterance.problem[0] != DUPLICATE and "tracks" not in cut:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # importing lhotse takes seconds, and a prepared corpus is fo
     from lhotse.cut import Cut
 
 UNREADABLE = "unreadable"  # the custom field of a dev or test cut that says why it has no audio
-SPEED_MARK = re.compile(r"^sp\d\.\d+-|_sp\d\.\d+")  # in the ids of speed-perturbed copies: Kaldi's, Lhotse's
+SPEED_MARK = re.compile(r"_sp(\d+\.\d+)")  # how Lhotse marks the id of a speed-perturbed copy
 
 
 def without_speed_mark(id: str) -> str:

@@ -100,7 +100,7 @@ def _build(
     sample_rate = sample_rate or _choose_sample_rate(sets, checks, listing)
     _refuse_unusable(sets, checks, sample_rate, notes.parent / "failed-report.txt")
     if not any(each.role == "dev" for each in sets):
-        sets.append(hold_out([each for each in sets if each.role == "train"]))
+        sets.append(hold_out([each for each in sets if each.role == "train"], checks))
         screen(sets[-1], checks)  # its ids may come from several sources
 
     missing = list(listing.missing_parts)

@@ -8,13 +8,14 @@ from pathlib import Path
 class PreparedCorpus:
     """Lhotse cut manifests (gzipped JSONL), each cut with one supervision that spans it and holds the raw text.
 
-    Training cuts are known to have readable headers. Dev and test sets keep every utterance, readable or not.
+    Training cuts' audio has been decoded once; a cut that came with features may have no audio. Dev and test sets
+    keep every utterance, readable or not. Ids are unique within a manifest. Read audio with cuts.load_samples.
     """
 
-    key: str  # changes whenever the settings or the inputs do
-    folder: Path
+    key: str  # changes whenever the manifests or the audio behind them do
+    folder: Path  # also holds report.txt and report.json
     sample_rate: int  # the rate that the model works at; recordings keep their own
-    train: list[Path]  # one manifest for each training source
+    train: list[Path]  # one manifest, or Lhotse Shar folder, for each training source
     dev: dict[str, Path]
     test: dict[str, Path]
     noise: Path | None  # cuts of at most 10 s, without supervisions

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
+from itertools import pairwise
 from typing import Any
 
 from asr_recipe.data.corpora.listing import Utterance
@@ -36,7 +37,7 @@ def _describe(utterances: UtteranceSet, checks: Checks) -> Report:
     usable = utterances.usable()
     readable = [(utterance, info) for utterance in usable if (info := info_of(utterance, checks))]
     bins = Counter(bisect_right(HISTOGRAM_EDGES, utterance.duration) - 1 for utterance in usable)
-    labels = [*(f"{a}-{b} s" for a, b in zip(HISTOGRAM_EDGES, HISTOGRAM_EDGES[1:])), f"{HISTOGRAM_EDGES[-1]} s up"]
+    labels = [*(f"{a}-{b} s" for a, b in pairwise(HISTOGRAM_EDGES)), f"{HISTOGRAM_EDGES[-1]} s up"]
     unusable = [(utterance, *utterance.problem) for utterance in utterances.utterances if utterance.problem]
     return {
         "role": utterances.role,
@@ -78,7 +79,11 @@ def summary(report: Report) -> list[str]:
         }
         counted = "".join(f", {count} {remark}" for remark, count in remarks.items() if count)
         note = f" ({facts['note']})" if facts["note"] else ""
-        lines.append(f"{name}: {facts['utterances']} utterances, {facts['hours']:.2f} h{counted}{note}")
+        if facts["role"] == "unassigned":
+            lines.append(f"transcript: {len(facts['unusable'])} lines without audio")
+        else:
+            unit = "files" if facts["role"] == "noise" else "utterances"
+            lines.append(f"{name}: {facts['utterances']} {unit}, {facts['hours']:.2f} h{counted}{note}")
     return lines
 
 

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from asr_recipe.data.audio_checks import AudioInfo, file_state
-from asr_recipe.data.corpora.listing import BAD_LINE, BLANK_LINE, NO_AUDIO, NO_TEXT, Utterance
+from asr_recipe.data.corpora.listing import BAD_LINE, BLANK_LINE, DUPLICATE, NO_AUDIO, NO_TEXT, Utterance
 from asr_recipe.data.cuts import without_speed_mark
 from asr_recipe.errors import require
 from asr_recipe.files import key_of
 
-DUPLICATE = "duplicate id"
 OVERSHOOT_SECONDS = 0.5  # segments may end this far past their file, as in Kaldi
 HELD_OUT_SHARE, HELD_OUT_SECONDS = 0.05, 3600.0
 
@@ -79,15 +78,13 @@ def _measure(utterance: Utterance, checks: Checks, needs_audio: bool) -> tuple[s
         return BAD_LINE, f"it runs from {start:g} s to {end} s"
     if end is not None and utterance.cut is None:
         utterance.duration = end - start
-    if utterance.feature_file and not file_state(utterance.feature_file):
-        return "missing features", utterance.feature_file
     if (info := info_of(utterance, checks)) is None:
         if utterance.feature_file and not needs_audio:
-            return None
+            return None if file_state(utterance.feature_file) else ("missing features", utterance.feature_file)
         if utterance.audio is None:
-            return NO_AUDIO, ""
+            return NO_TEXT if utterance.text is None else NO_AUDIO, ""
         return "unreadable audio" if file_state(utterance.audio) else "missing audio", str(checks[utterance.audio])
-    if (utterance.channel or 0) >= info.channels:
+    if not 0 <= (utterance.channel or 0) < info.channels:
         return "no such channel", f"channel {utterance.channel}, but {utterance.audio} has {info.channels}, from 0"
     utterance.end = info.duration if end is None else min(end, info.duration)
     if (utterance.end - start) * info.sample_rate < 1 or (end or 0) > info.duration + OVERSHOOT_SECONDS:
@@ -97,13 +94,14 @@ def _measure(utterance: Utterance, checks: Checks, needs_audio: bool) -> tuple[s
     return None
 
 
-def hold_out(training: list[UtteranceSet]) -> UtteranceSet:
+def hold_out(training: list[UtteranceSet], checks: Checks) -> UtteranceSet:
     """Move about 5% of the training audio, at most an hour, to a dev set. The same data always gives the same split.
 
     Whole speakers go if they are small enough, else whole recordings, else utterances.
     """
-    originals = [u for source in training for u in source.usable() if without_speed_mark(u.id) == u.id]
-    require(len(originals) > 1, "corpus.train has too few utterances to hold some out: set corpus.dev")
+    usable = (utterance for source in training for utterance in source.usable())
+    originals = [u for u in usable if without_speed_mark(u.id) == u.id and info_of(u, checks)]
+    require(len(originals) > 1, "corpus.train has too few utterances with audio to hold some out: set corpus.dev")
     target = min(HELD_OUT_SHARE * sum(utterance.duration for utterance in originals), HELD_OUT_SECONDS)
     limit = max(min(2.5 * target, HELD_OUT_SECONDS), min(utterance.duration for utterance in originals))
     groupings: dict[str, Callable[[Utterance], str]] = {
@@ -111,13 +109,12 @@ def hold_out(training: list[UtteranceSet]) -> UtteranceSet:
         "recordings": lambda u: u.audio or "",
         "utterances": lambda u: without_speed_mark(u.id),
     }
-    unit, chosen = next(
-        (unit, chosen)
-        for unit, group_of in groupings.items()
-        if (chosen := _choose_groups(originals, group_of, target, limit))
-    )
-    group_of = groupings[unit]
-    dev = [utterance for utterance in originals if group_of(utterance) in chosen]
+    for unit, group_of in groupings.items():
+        chosen = _choose_groups(originals, group_of, target, limit)
+        dev = [utterance for utterance in originals if group_of(utterance) in chosen]
+        note = f"held out of training: {len(chosen)} of its {unit}"
+        if sum(utterance.duration for utterance in dev) >= target / 2:
+            break
     held_ids = {utterance.id for utterance in dev}
     for source in training:  # speed-perturbed copies of held-out audio leave too
         source.utterances = [
@@ -125,7 +122,7 @@ def hold_out(training: list[UtteranceSet]) -> UtteranceSet:
             for u in source.utterances
             if u.problem or not (group_of(u) in chosen or (u.id != (id := without_speed_mark(u.id)) and id in held_ids))
         ]
-    return UtteranceSet("dev", "dev", dev, note=f"held out of training: {len(chosen)} of its {unit}")
+    return UtteranceSet("dev", "dev", dev, note)
 
 
 def _choose_groups(

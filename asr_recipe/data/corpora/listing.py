@@ -1,16 +1,22 @@
 """What every corpus reader gives: utterances as their source lists them, before any audio is opened."""
 
+import gzip
+import json
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from asr_recipe.errors import UserError
 from asr_recipe.files import read_text
 
 NO_AUDIO = "text without audio"
 NO_TEXT = "no transcript"
 BAD_LINE = "malformed line"
 BLANK_LINE = "blank line"
+DUPLICATE = "duplicate id"
 
 
 @dataclass(slots=True)
@@ -61,11 +67,28 @@ def split_key(line: str) -> tuple[str, str]:
     return key, rest
 
 
-def read_transcripts(path: Path) -> Iterator[Utterance]:
+def read_transcripts(path: Path, allow_empty: bool = False) -> Iterator[Utterance]:
     """The lines "id text" of a file, as utterances that have no audio yet."""
     for origin, line in numbered_lines(path):
         id, text = split_key(line)
-        yield Utterance(id, origin, text, problem=None if line else (BLANK_LINE, ""))
+        yield Utterance(id, origin, text if text or allow_empty else None, problem=None if line else (BLANK_LINE, ""))
+
+
+def json_records(path: Path) -> Iterator[tuple[str, dict[str, Any] | Utterance]]:
+    """("path:number", object) for JSON lines or a JSON array, gzipped or not. A line that is no object is unusable."""
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            is_array = file.read(100).lstrip().startswith("[")
+            file.seek(0)
+            for number, line in enumerate(map(json.dumps, json.load(file)) if is_array else file, start=1):
+                origin = f"{path}:{number}"
+                try:
+                    yield origin, {**json.loads(line)}
+                except (json.JSONDecodeError, TypeError):
+                    problem = (BAD_LINE, "not a JSON object") if line.strip() else (BLANK_LINE, "")
+                    yield origin, Utterance("", origin, problem=problem)
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise UserError(f"{path}: cannot be read as JSON in UTF-8 ({error})") from error
 
 
 def files_under(folder: Path) -> list[str]:
