@@ -1,71 +1,173 @@
-"""The inference interface."""
+"""The inference interface: audio in, text out."""
 
-from collections.abc import Sequence
-from dataclasses import fields
+import math
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from asr_recipe.audio import read_audio
-from asr_recipe.errors import require
-from asr_recipe.features import FRAMES_PER_SECOND, PADDING, Fbank, length_mask
-from asr_recipe.inference.result import Result
+from asr_recipe.errors import UserError, require, require_choice
+from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, Fbank
+from asr_recipe.inference.decoder import Decoder
+from asr_recipe.inference.pauses import Piece, is_silent, split_at_pauses
+from asr_recipe.inference.result import Result, joined
+from asr_recipe.inference.sources import blocks_of
+from asr_recipe.inference.stream import Stream, advance
 from asr_recipe.model.folder import ModelFolder
-from asr_recipe.model.streaming import Chunking
-from asr_recipe.search import base
-from asr_recipe.search.options import SearchOptions, make_search
+from asr_recipe.search.alignment import CtcAlignment, TransducerAlignment
+from asr_recipe.search.base import Hypothesis
+from asr_recipe.search.options import DecodeOptions
+from asr_recipe.search.scorers import Scorer, TransducerScorer
 
-TAIL_FRAMES = 30
+# A path; mono samples at the model's rate, as floats in [-1, 1] or int16; or an iterator of blocks of such samples.
+Audio = str | os.PathLike[str] | np.ndarray | Tensor | Iterator[np.ndarray]
 
 
 class Recognizer:
+    """The `options` of each method are the fields of `DecodeOptions`. A result never depends on its batch."""
+
     def __init__(self, folder: ModelFolder, device: str | torch.device | None = None) -> None:
-        self.model = folder.model if device is None else folder.model.to(device)
+        """The model is moved to `device` if one is given, and otherwise used as it is, even while it trains."""
+        self.model = folder.model if device is None else folder.model.to(_usable(device))
         self.tokenizer, self.sample_rate = folder.tokenizer, folder.sample_rate
         self.device = next(self.model.parameters()).device
         self.fbank = Fbank(self.sample_rate).to(self.device)
+        self._stream_scorers: WeakValueDictionary[object, Scorer] = WeakValueDictionary()
 
     @classmethod
     def load(cls, folder: str | Path, device: str | torch.device | None = None) -> "Recognizer":
-        return cls(ModelFolder.load(Path(folder)), device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        """Open a model folder, by default on a GPU if there is one."""
+        model = ModelFolder.load(Path(folder).expanduser())
+        return cls(model, device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
-    def transcribe(self, inputs: Sequence[Any], method: str | None = None, **options: Any) -> list[Result]:
+    def transcribe(
+        self, inputs: Iterable[Audio], method: str | None = None, channel: int | None = None, **options: Any
+    ) -> list[Result]:
+        """One result for each input. Files are downmixed unless a `channel` is named, and long ones split at pauses."""
         results = []
-        for item in inputs:
-            samples = item if isinstance(item, np.ndarray) else read_audio(item, self.sample_rate)
-            batch = torch.as_tensor(samples, device=self.device)[None]
-            features, lengths = self.fbank(batch, torch.tensor([len(samples)], device=self.device))
-            results += self.transcribe_features(features, lengths, method, **options)
+        for result in self.transcribe_each(inputs, method, channel, **options):
+            if isinstance(result, UserError):
+                raise result
+            results.append(result)
         return results
 
-    @torch.inference_mode()
+    def transcribe_each(
+        self, inputs: Iterable[Audio], method: str | None = None, channel: int | None = None, **options: Any
+    ) -> Iterator[Result | UserError]:
+        """Like `transcribe`, but results come in order as they are ready, and a bad input gives its error."""
+        decoder = Decoder(self.model, self.tokenizer, DecodeOptions.of(method, options))
+        inputs = [inputs] if isinstance(inputs, str | os.PathLike | np.ndarray | Tensor) else inputs
+        return self._transcribed(inputs, channel, decoder)
+
     def transcribe_features(
-        self,
-        features: Tensor,
-        lengths: Tensor,
-        method: str | None = None,
-        chunk_size: int = 16,
-        left_context: int = 128,
-        **options: Any,
+        self, features: Tensor, lengths: Tensor, method: str | None = None, **options: Any
     ) -> list[Result]:
-        unknown = set(options) - {field.name for field in fields(SearchOptions)}
-        require(not unknown, f"unknown option {', '.join(unknown)}")
-        search = make_search(self.model, method, SearchOptions(**options))
-        chunking = Chunking(chunk_size, left_context) if self.model.config.causal and chunk_size != -1 else None
-        lengths, order = lengths.to(self.device).sort(descending=True)
-        features, tail = features.to(self.device)[order], TAIL_FRAMES * self.model.config.causal
-        features = F.pad(features, (0, 0, 0, tail))
-        features = features.masked_fill(~length_mask(lengths, features.shape[1])[..., None], PADDING)
-        frames, counts = self.model.encode(features, lengths + tail, chunking)
-        counts = (counts * (self.model.encoder.output_frames(lengths) > 0)).tolist()
-        rows = len(counts)
-        state, paths = search.advance(search.start(rows), [[base.Path()]] * rows, frames, counts, [0] * rows)
-        results = [
-            Result(path, score, length / FRAMES_PER_SECOND, self.tokenizer, self.model.encoder.frame_seconds)
-            for (path,), (score,), length in zip(paths, state["score"].tolist(), lengths.tolist())
-        ]
-        return [results[i] for i in order.argsort().tolist()]
+        """Filterbank features [B, T, 80] with any padding, and their counts [B]. Nothing is split."""
+        counts = torch.as_tensor(lengths).tolist()
+        require(
+            features.ndim == 3 and features.shape[::2] == (len(counts), NUM_BINS),
+            f"features must have the shape [{len(counts)}, frames, {NUM_BINS}], not {list(features.shape)}",
+        )
+        require(all(0 <= n <= features.shape[1] for n in counts), f"lengths must be from 0 to {features.shape[1]}")
+        decoder = Decoder(self.model, self.tokenizer, DecodeOptions.of(method, options))
+        rows = [row[:count] for row, count in zip(features.detach(), counts)]
+        return decoder.decode(rows, [0] * len(rows), [count / FRAMES_PER_SECOND for count in counts])
+
+    def stream(
+        self,
+        chunk_size: int | None = None,
+        left_context: int | None = None,
+        method: str | None = None,
+        endpointing: bool = False,
+        pause: float = 0.8,
+        **options: Any,
+    ) -> Stream:
+        """Open a stream of a causal model. With `endpointing`, `pause` seconds without a token close a segment."""
+        require(pause > 0, f"pause={pause} must be above 0 seconds")
+        settings = DecodeOptions.of(method, options | {"chunk_size": chunk_size, "left_context": left_context})
+        decoder = Decoder(self.model, self.tokenizer, settings, streaming=True)
+        search = decoder.search  # its scorer holds tables as large as the predictor, which open streams can share
+        search.scorer = self._stream_scorers.setdefault((type(search.scorer), settings.blank_penalty), search.scorer)
+        return Stream(decoder, self.fbank, endpointing, pause)
+
+    def advance(self, streams: Iterable[Stream]) -> list[Result]:
+        """Decode what `feed` and `close` have queued on the streams, in batches, and return each one's result."""
+        return advance(list(streams))
+
+    @torch.inference_mode()
+    def align(self, audio: Audio, text: str, head: str | None = None, channel: int | None = None) -> Result:
+        """The times and confidences of the words of a known transcript. `head` is "transducer" or "ctc"."""
+        require_choice("head", head or "ctc", ("transducer", "ctc"))
+        require(head is None or getattr(self.model.config, head), f"this model has no {head} head")
+        options = DecodeOptions("ctc_greedy" if head == "ctc" else "greedy")
+        decoder = Decoder(self.model, self.tokenizer, options)
+        scorer, tokens = decoder.search.scorer, self.tokenizer.encode(text)
+        require(tokens, "the transcript to align has no words")
+        if self.tokenizer.unk_id in tokens:
+            word = next(word for word in text.split() if self.tokenizer.unk_id in self.tokenizer.encode(word))
+            raise UserError(f"the model's vocabulary cannot spell {word!r}; write it as it is spoken")
+        search = (TransducerAlignment if isinstance(scorer, TransducerScorer) else CtcAlignment)(scorer, tokens)
+        state, hypotheses = search.start(1), [[Hypothesis()] * search.width]
+        for piece in self._pieces(audio, channel):
+            [frames] = decoder.encode([self._features(piece)])
+            state, hypotheses = search.advance(state, hypotheses, frames[None], [len(frames)], [piece.start])
+        result = decoder.result(hypotheses[0], search.scores(state, final=True)[0].tolist(), self._end(piece))
+        require(result.score > -math.inf, "the transcript does not fit the audio: it has more words than were spoken")
+        return result
+
+    def _transcribed(
+        self, inputs: Iterable[Audio], channel: int | None, decoder: Decoder
+    ) -> Iterator[Result | UserError]:
+        """Pieces of all the inputs queue up until they fill a search's batch."""
+        queue: list[tuple[list[Result], Piece]] = []  # each with the list that its result goes to
+        unreported: list[list[Result] | UserError] = []
+        queued_samples = 0
+
+        def flush() -> Iterator[Result | UserError]:
+            pieces = [piece for _, piece in queue]
+            features, starts = [self._features(piece) for piece in pieces], [piece.start for piece in pieces]
+            for (parts, _), result in zip(queue, decoder.decode(features, starts, list(map(self._end, pieces)))):
+                parts.append(result)
+            for done in unreported:
+                yield done if isinstance(done, UserError) else joined(done, decoder.options.nbest)
+            queue.clear()
+            unreported.clear()
+
+        for audio in inputs:
+            parts: list[Result] = []
+            try:
+                for piece in self._pieces(audio, channel):
+                    if queued_samples + len(piece.samples) > decoder.search_seconds * self.sample_rate:
+                        yield from flush()
+                        queued_samples = 0
+                    queue.append((parts, piece))
+                    queued_samples += len(piece.samples)
+                unreported.append(parts)
+            except UserError as error:
+                unreported.append(error)
+        yield from flush()
+
+    def _pieces(self, audio: Audio, channel: int | None) -> Iterator[Piece]:
+        blocks = blocks_of(audio, self.sample_rate, channel)
+        return split_at_pauses(blocks, self.sample_rate, self.model.encoder.frame_seconds)
+
+    def _end(self, piece: Piece) -> float:
+        return piece.start * self.model.encoder.frame_seconds + len(piece.samples) / self.sample_rate
+
+    def _features(self, piece: Piece) -> Tensor:
+        samples = piece.samples[:0] if is_silent(piece.samples) else piece.samples
+        batch = torch.from_numpy(samples.copy())[None].to(self.device)
+        with torch.autocast(self.device.type, enabled=False):
+            return self.fbank(batch, torch.tensor([len(samples)], device=self.device))[0][0]
+
+
+def _usable(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        raise UserError(f"device={device} cannot be used here: {str(error).splitlines()[0]}") from error

@@ -1,4 +1,4 @@
-"""The frame loop that every search shares, and the paths that it leaves."""
+"""The frame loop that every search shares, and the hypotheses that it leaves."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from asr_recipe.model.heads import BLANK
 from asr_recipe.model.streaming import State
+from asr_recipe.search.automaton import Automaton
 from asr_recipe.search.scorers import Scorer
 
 BLOCK = 64  # frames projected at once, which bounds memory with a large vocabulary
@@ -22,16 +23,16 @@ class Emission(NamedTuple):
     log_prob: float
 
 
-class Path(NamedTuple):
+class Hypothesis(NamedTuple):
     """A hypothesis's tokens as a chain of runs. Hypotheses share their past, so extending one takes constant time."""
 
     run: Sequence[tuple[int, int, float]] = ()  # the fields of `Emission`
-    previous: "Path | None" = None
+    previous: "Hypothesis | None" = None
 
-    def emissions(self, after: "Path | None" = None) -> list[Emission]:
+    def emissions(self, after: "Hypothesis | None" = None) -> list[Emission]:
         """From the start, or from an earlier link of this chain."""
         runs = []
-        link: Path | None = self
+        link: Hypothesis | None = self
         while link is not None and link is not after:
             runs.append(link.run)
             link = link.previous
@@ -54,6 +55,7 @@ class Search(ABC):
 
     def __init__(self, scorer: Scorer) -> None:
         self.scorer = scorer
+        self.automata: dict[str, Automaton] = {}
 
     @abstractmethod
     def start(self, rows: int) -> State:
@@ -67,12 +69,20 @@ class Search(ABC):
         """[B, K], to rank the hypotheses by; minus infinity marks an empty slot."""
         return state["score"]
 
+    def keep_only(self, state: State, slot: int) -> State:
+        """Drop every hypothesis but one, which moves to slot 0."""
+        return state
+
+    def for_rows(self, searches: Sequence["Search"]) -> "Search":
+        """This search for a batch whose rows each have their own, alike but for the automata."""
+        return self
+
     def advance(
-        self, state: State, paths: list[list[Path]], frames: Tensor, lengths: list[int], offsets: list[int]
-    ) -> tuple[State, list[list[Path]]]:
+        self, state: State, hypotheses: list[list[Hypothesis]], frames: Tensor, lengths: list[int], offsets: list[int]
+    ) -> tuple[State, list[list[Hypothesis]]]:
         """Search encoder frames [B, T, dim], whose `lengths` must not rise from row to row.
 
-        `paths` are each row's K hypotheses so far, and `offsets` the number of frames that they cover.
+        `hypotheses` are each row's K hypotheses so far, and `offsets` the number of frames that they cover.
         """
         steps: list[Step] = []
         ended: list[State] = []
@@ -88,9 +98,11 @@ class Search(ABC):
                     steps.extend(self.step(state, frame[:rows]))
         if ended:
             state = {name: torch.cat([part[name] for part in (state, *reversed(ended))]) for name in state}
-        return state, self._extended(paths, steps, offsets) if steps else paths
+        return state, self._extended(hypotheses, steps, offsets) if steps else hypotheses
 
-    def _extended(self, paths: list[list[Path]], steps: list[Step], offsets: list[int]) -> list[list[Path]]:
+    def _extended(
+        self, hypotheses: list[list[Hypothesis]], steps: list[Step], offsets: list[int]
+    ) -> list[list[Hypothesis]]:
         """Follow each hypothesis back through the steps, on the host."""
         columns = [column for column in zip(*steps) if column[0] is not None]
         tokens, log_probs, *moved = (pad_sequence(list(column), batch_first=True).cpu().numpy() for column in columns)
@@ -106,7 +118,7 @@ class Search(ABC):
         ends = np.bincount(row * self.width + slot, minlength=slots.size).cumsum().tolist()
         runs = (emissions[start:end] for start, end in zip([0, *ends], ends))
         extended = [
-            [Path(run, before[origin]) if run else before[origin] for origin, run in zip(origins, runs)]
-            for before, origins in zip(paths, slots.tolist())
+            [Hypothesis(run, before[origin]) if run else before[origin] for origin, run in zip(origins, runs)]
+            for before, origins in zip(hypotheses, slots.tolist())
         ]
-        return extended + paths[len(extended) :]  # rows without frames took no step
+        return extended + hypotheses[len(extended) :]  # rows without frames took no step

@@ -1,0 +1,72 @@
+"""Audio as blocks of mono float32 samples at the model's rate, so that no recording is ever held whole."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from io import BufferedIOBase
+from typing import Any
+
+import numpy as np
+import soxr
+
+from asr_recipe.audio import open_audio
+from asr_recipe.errors import require
+
+LOUDEST = 100.0  # decoders overshoot 1 a little; far beyond that, the samples are on the scale of integers
+
+
+def blocks_of(audio: Any, sample_rate: int, channel: int | None = None, seconds: float = 10.0) -> Iterator[np.ndarray]:
+    """From a path, an array, or an iterator of arrays."""
+    if isinstance(audio, str | os.PathLike):
+        with open_audio(os.fspath(audio)) as file:
+            require(
+                channel is None or 0 <= channel < file.channels,
+                f"{audio}: no channel {channel}; it has {file.channels}, counted from 0",
+            )
+
+            def mono() -> Iterator[np.ndarray]:
+                while len(block := file.read(round(seconds * file.samplerate), dtype="float32", always_2d=True)):
+                    yield checked(block.mean(axis=1) if channel is None else block[:, channel], f"{audio}: samples")
+
+            yield from resampled(mono(), file.samplerate, sample_rate)
+    else:
+        yield from map(checked, audio if isinstance(audio, Iterator) else [audio])
+
+
+def checked(samples: Any, name: str = "samples") -> np.ndarray:
+    """Floats in [-1, 1], or 16-bit integers, as float32."""
+    samples = np.asarray(samples)
+    require(
+        samples.dtype.kind == "f" or samples.dtype == np.int16,
+        f"{name} must be an array of floats in [-1, 1] or of int16, not of {samples.dtype}",
+    )
+    require(samples.ndim == 1, f"{name} must be one channel of shape (n,), not {samples.shape}")
+    samples = samples / np.float32(32768) if samples.dtype == np.int16 else samples.astype(np.float32, copy=False)
+    peak = max(samples.max(initial=0.0), -samples.min(initial=0.0))
+    require(peak <= LOUDEST, f"{name} must lie in [-1, 1], but reach {peak:g}")
+    return samples
+
+
+def pcm_blocks(source: BufferedIOBase) -> Iterator[np.ndarray]:
+    """Raw 16-bit little-endian mono samples, as they arrive. Ctrl-C ends them, as it ends a microphone's."""
+    with suppress(KeyboardInterrupt):
+        data = source.read(4)
+        require(
+            data not in (b"RIFF", b"fLaC", b"OggS"),
+            "standard input must be raw 16-bit mono PCM, but it holds an audio file; give the file's path",
+        )
+        while True:
+            yield checked(np.frombuffer(data, "<i2", len(data) // 2))
+            if not (more := source.read1(1 << 16)):
+                return
+            data = data[len(data) // 2 * 2 :] + more
+
+
+def resampled(blocks: Iterable[np.ndarray], from_rate: int, to_rate: int) -> Iterator[np.ndarray]:
+    if from_rate == to_rate:
+        yield from blocks
+        return
+    resampler = soxr.ResampleStream(from_rate, to_rate, 1)
+    for block in blocks:
+        yield resampler.resample_chunk(np.ascontiguousarray(block))
+    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
