@@ -15,6 +15,7 @@ from asr_recipe.errors import UserError
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, PADDING, Fbank
 
 NOISE_ONLY = "<noise>"  # the id of an example without speech
+KEPT_NOISE_CLIPS = 64  # a small noise folder is decoded only once
 
 
 @dataclass
@@ -83,6 +84,7 @@ class BatchReader(Dataset):
     mix_noise: bool
     join_frames: int  # the longest pause between joined utterances
     edge_frames: int  # the longest pause at either end
+    _noise_clips: dict[int, np.ndarray] = field(default_factory=dict, init=False)
 
     @property
     def sample_rate(self) -> int:
@@ -160,7 +162,12 @@ class BatchReader(Dataset):
 
     def _noise_clip(self, item: int, failures: list[str]) -> np.ndarray | None:
         assert self.noise is not None
-        return load_or_note(self.noise, item, failures) if self.noise.frames[item, 0] else None
+        clip = self._noise_clips.get(item)
+        if clip is None and self.noise.frames[item, 0]:
+            clip = load_or_note(self.noise, item, failures)
+            if clip is not None and len(self._noise_clips) < KEPT_NOISE_CLIPS:
+                self._noise_clips[item] = clip
+        return clip
 
     def _shared_noise(self, batch: Batch, rng: np.random.Generator, failures: list[str]) -> Tensor | None:
         """Random clips end to end, from which each utterance takes a stretch: far less to read than a clip each."""

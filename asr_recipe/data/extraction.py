@@ -61,7 +61,7 @@ def features_of(samples: np.ndarray, fbank: Fbank) -> np.ndarray:
 def speed_in_id(name: str) -> float | None:
     """The speed of a speed-perturbed copy."""
     mark = SPEED_MARK.search(name)
-    return float(mark[0].strip("_sp-")) if mark else None
+    return float(mark[1]) if mark else None
 
 
 def lhotse_cut(line: bytes) -> Cut:
@@ -135,7 +135,7 @@ class _PartBuilder:
             if carried and carried["storage_type"] == "lilcom_chunky" and carried["duration"] == cut["duration"]:
                 frames.append(carried["num_frames"])
                 places.append([str(Path(carried["storage_path"]).absolute()), carried["storage_key"]])
-                lines.append(line.rstrip() + b"\n")
+                lines.append(line + b"\n")
                 continue
             if carried:
                 features = carried_features(lhotse_cut(line))

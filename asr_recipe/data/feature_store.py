@@ -4,7 +4,6 @@ import gzip
 import itertools
 import json
 import logging
-import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -36,7 +35,6 @@ log = logging.getLogger(__name__)
 
 PART_CUTS = 500  # the unit of work that an interruption can cost, when features are computed
 POOL_PARTS = 4  # fewer parts than this are done before a pool would have started
-_MAYBE_SPEED = re.compile(rb"sp\d\.")  # spares parsing most lines
 
 
 @dataclass
@@ -91,7 +89,11 @@ def prepare_features(
 def _lines(manifest: Path) -> Iterator[bytes]:
     try:
         with gzip.open(manifest) as file:
-            yield from (line for line in file if not line.isspace())
+            for number, line in enumerate(map(bytes.strip, file), 1):
+                if line.endswith(b"}") and b'"id"' in line:
+                    yield line
+                elif line:
+                    raise UserError(f"{manifest}, line {number}: not a Lhotse cut")
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{manifest}: not a whole gzip file ({error})") from error
 
@@ -101,7 +103,7 @@ def _survey(manifests: list[Path]) -> tuple[int, bool]:
     count, perturbed = 0, False
     for line in itertools.chain.from_iterable(map(_lines, manifests)):
         count += 1
-        perturbed = perturbed or bool(_MAYBE_SPEED.search(line) and speed_in_id(json.loads(line)["id"]))
+        perturbed = perturbed or bool(b"_sp" in line and speed_in_id(json.loads(line)["id"]))
     return count, perturbed
 
 

@@ -15,7 +15,7 @@ from asr_recipe.errors import require
 log = logging.getLogger(__name__)
 
 SHARD_WINDOW = 4  # this many shards are shuffled together, so reads stay within a few files at a time
-BATCHES_PER_BUCKET = 4  # with fewer, an utterance would meet the same others in every epoch
+BATCHES_PER_BUCKET = 2  # with fewer, an utterance would meet the same others in every epoch
 
 
 @dataclass
@@ -52,7 +52,8 @@ def bucket_edges(histogram: np.ndarray, cap: int, most: int) -> np.ndarray:
     by_length = lengths[np.searchsorted(lengths, np.linspace(lengths[0], lengths[-1], 200))]
     edges = np.unique(np.concatenate([[0], by_count, by_length]))
     counts = total[edges] - total[edges][:, None]  # [from, to]
-    waste = counts * edges + cap * np.ceil(counts / np.maximum(cap // edges.clip(min=1), 1))
+    batches = np.ceil(counts / np.maximum(cap // edges.clip(min=1), 1))
+    waste = counts * edges + cap * np.maximum(batches, BATCHES_PER_BUCKET)
     waste[counts <= 0] = np.inf
     np.fill_diagonal(waste, 0)  # a bucket may go unused
     best, previous = waste[0], []
@@ -111,9 +112,10 @@ class BatchPlan:
                 if rows + noise_rows:
                     batches = -(-(rows + noise_rows) // max(cap // frames, 1))
                     self._lanes.append(Lane(bucket, first, rows, joined, noise_rows, frames, joined * tokens, batches))
-        self.batches_per_epoch = sum(lane.batches for lane in self._lanes)
+        self._lane_starts = np.cumsum([0, *(lane.batches for lane in self._lanes)])
+        self.batches_per_epoch = int(self._lane_starts[-1])
         self._epoch = -1
-        self._order: list[tuple[int, int]] = []
+        self._order = np.zeros(0, int)
         self._drawn: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def shapes(self) -> list[tuple[int, int, int]]:
@@ -147,8 +149,8 @@ class BatchPlan:
         epoch, position = divmod(index, self.batches_per_epoch)
         if epoch != self._epoch:
             self._epoch, self._order, self._drawn = epoch, self._batch_order(epoch), {}
-        number, batch = self._order[position]
-        lane = self._lanes[number]
+        number = self._lane_starts.searchsorted(self._order[position], side="right") - 1
+        lane, batch = self._lanes[number], int(self._order[position] - self._lane_starts[number])
         if lane.bucket not in self._drawn:
             self._drawn[lane.bucket] = self._draw(lane.bucket, epoch)
         # Both rows and noise rows are spread evenly, so no batch is a small remainder.
@@ -160,12 +162,10 @@ class BatchPlan:
         rows = [pairs[row * lane.joined : (row + 1) * lane.joined] for row in range(end - start)]
         return Request(rows, lane.frames, [self._seed, 0, index])
 
-    def _batch_order(self, epoch: int) -> list[tuple[int, int]]:
-        """(lane, batch) pairs. Each lane advances steadily, which keeps all of them near the same shards."""
+    def _batch_order(self, epoch: int) -> np.ndarray:
+        """The lanes' batches, interleaved. Each lane advances steadily, which keeps all near the same shards."""
         rng = np.random.default_rng([self._seed, 1, epoch])
-        times = np.concatenate([_steady_times(lane.batches, rng) for lane in self._lanes])
-        pairs = [(number, batch) for number, lane in enumerate(self._lanes) for batch in range(lane.batches)]
-        return [pairs[place] for place in times.argsort(kind="stable")]
+        return np.concatenate([_steady_times(lane.batches, rng) for lane in self._lanes]).argsort(kind="stable")
 
     def _draw(self, bucket: int, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The sources and items that a bucket has in this epoch, in the order of use."""

@@ -20,7 +20,7 @@ from asr_recipe.data.plan import BatchPlan, Source
 from asr_recipe.data.prepared import PreparedCorpus
 from asr_recipe.data.workers import available_cores, in_pool
 from asr_recipe.errors import require, require_not_negative, require_positive
-from asr_recipe.features import FRAMES_PER_SECOND, Fbank
+from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, Fbank
 from asr_recipe.files import build_once, key_of
 from asr_recipe.progress import progress
 from asr_recipe.text.tokenizer import Tokenizer
@@ -93,18 +93,19 @@ class TrainingSet:
 
     def feature_statistics(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Each bin's mean and standard deviation, [80] each, over a fixed sample. No deviation is near 0."""
-        rng, fbank, sample = np.random.default_rng(0), Fbank(self._features.sample_rate), []
+        rng, fbank = np.random.default_rng(0), Fbank(self._features.sample_rate)
+        count, sums = 0, np.zeros((2, NUM_BINS))
         failures: list[str] = []
         for index, source in zip(self._features.train, self._sources):
             share = source.passes * source.frames.sum(dtype=np.int64) / FRAMES_PER_SECOND / self.epoch_seconds
             kept = np.flatnonzero(source.frames)
             for item in rng.choice(kept, min(int(np.ceil(STATISTICS_UTTERANCES * share)), len(kept)), replace=False):
                 if (inputs := load_or_note(index, int(item), failures)) is not None:
-                    sample.append(inputs if self._features.stored else features_of(inputs, fbank))
-        require(sample, f"The training audio cannot be read: {failures[:1]}")
-        frames = np.concatenate(sample)
-        mean, deviation = frames.mean(0, dtype=np.float64), frames.std(0, dtype=np.float64)
-        return torch.from_numpy(mean).float(), torch.from_numpy(deviation).float().clamp(min=SMALLEST_DEVIATION)
+                    frames = (inputs if self._features.stored else features_of(inputs, fbank)).astype(float)
+                    count, sums = count + len(frames), sums + np.stack([frames.sum(0), np.square(frames).sum(0)])
+        require(count, f"The training audio cannot be read: {failures[:1]}")
+        mean, square = torch.from_numpy(sums / count)
+        return mean.float(), (square - mean**2).clamp(min=SMALLEST_DEVIATION**2).sqrt().float()
 
     def plan(self, batch_seconds: float, seed: int) -> BatchPlan:
         features, augment, loader = self._features, self._augment, self._loader

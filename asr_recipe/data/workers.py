@@ -82,12 +82,13 @@ def _start_worker() -> None:
         parent.join()
         os._exit(0)
 
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a pool at once, without a traceback from each worker
     torch.set_num_threads(1)
     threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 def _start_loader_worker(_: int) -> None:
+    _start_worker()
     # Slurm and Ctrl-C signal every process, and the trainer needs its batches until it has saved.
     for number in _PARENT_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    _start_worker()

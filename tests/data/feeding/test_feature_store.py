@@ -4,6 +4,7 @@ import shutil
 import lhotse
 import numpy as np
 import pytest
+import soundfile
 from lhotse import CutSet, LilcomChunkyWriter, NumpyFilesWriter
 
 from asr_recipe.data import extraction, feature_store, workers
@@ -50,6 +51,25 @@ def test_speed_perturbation_matches_lhotse(shop):
 def test_d1_other_rates_are_resampled(shop):
     index = shop.features(shop.corpus(shop.cuts("a", [1], 8000) + shop.cuts("b", [1], 44100))).train[0]
     assert index.load(0).shape == index.load(1).shape == (100, 80)
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_mixed_cuts_and_speed_copies(shop, stored):
+    first, second = shop.cuts("u", [1, 0.5])
+    cuts = CutSet.from_cuts([first.append(second), first.with_id("u_sp0.9")])
+    index = shop.features(shop.corpus(cuts), SPEEDS, stored).train[0]
+    assert (index.speeds, index.frames.tolist(), index.texts[0]) == ([1.0], [[150], [100]], b"a b")
+    assert index.seconds == pytest.approx([1.5, 0.9])
+    assert len(index.load(0)) == (150 if stored else 24000)
+
+
+def test_d2_a_shard_gives_the_cut_s_own_channel(shop):
+    soundfile.write(shop.folder / "call.wav", np.tile([0.25, -0.5], (8000, 1)), 16000)
+    cut = lhotse.Recording.from_file(shop.folder / "call.wav").to_cut().to_mono()[1]
+    cut.supervisions = [lhotse.SupervisionSegment("call", "call", 0, 0.5, channel=1, text="a")]
+    (shar := shop.folder / "shar").mkdir()
+    CutSet.from_cuts([cut]).to_shar(shar, {"recording": "flac"})
+    np.testing.assert_allclose(shop.features(shop.corpus(shar)).train[0].load(0), -0.5, atol=1e-4)
 
 
 def test_a_second_call_does_nothing_even_after_a_move(shop, caplog):
