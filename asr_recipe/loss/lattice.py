@@ -64,7 +64,7 @@ def lattice(
     trellis += F.pad(beta[:, 1:], (0, moves - 1), value=-torch.inf).unfold(2, moves, 1)
     # A path takes one arc a step, so normalising each step cancels the rounding that alpha and beta have gathered.
     occupancy = trellis.view(batch, steps, row).softmax(2)
-    F.threshold_(occupancy, torch.finfo(arcs.dtype).eps ** 2, 0.0)  # denormal gradients are very slow on CPUs
+    torch.threshold_(occupancy, torch.finfo(arcs.dtype).eps ** 2, 0.0)  # denormal gradients are very slow on CPUs
     no_path = log_likelihood.isneginf()[:, None, None, None]
     return log_likelihood, occupancy.as_strided(*by_frame).masked_fill(outside | no_path, 0.0).contiguous()
 

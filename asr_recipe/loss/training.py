@@ -80,7 +80,8 @@ def transducer_losses(
     """
     usable = (frame_lengths > 0) & (token_lengths <= config.max_tokens(frame_lengths))
     # An utterance of no frames and no tokens has one path, the empty one, of probability 1.
-    lengths = frame_lengths, token_lengths = frame_lengths.long() * usable, token_lengths.long() * usable
+    frame_lengths, token_lengths = frame_lengths.long() * usable, token_lengths.long() * usable
+    lengths = frame_lengths, token_lengths
     tokens = tokens * length_mask(token_lengths, tokens.shape[1])
 
     if config.backend == "k2":
@@ -105,17 +106,17 @@ def transducer_losses(
 
     delay_penalty = config.delay_penalty * latency_scale if config.delay_penalty else None
     fastemit = config.fastemit * latency_scale if config.fastemit else None
-    options = config.rnnt_type, delay_penalty, fastemit, config.backend
+    options = *lengths, config.rnnt_type, delay_penalty, fastemit, config.backend
     symbols = arc_symbols(tokens)
     positions = symbols.shape[1]
 
     rows = length_mask(token_lengths + usable, positions)
     scores = smoothed_scores(simple_am, simple_lm, symbols, config.lm_only_scale, config.am_only_scale, rows)
-    simple, occupancy = transducer_loss(scores, *lengths, *options)
+    simple, occupancy = transducer_loss(scores, *options)
 
     ranges = _prune_ranges(config, occupancy, *lengths)
     scores = joiner_scores(encoder_proj, predictor_proj, output_weight, output_bias, symbols, ranges)
-    pruned, _ = transducer_loss(spread(scores, ranges, positions), *lengths, *options)
+    pruned, _ = transducer_loss(spread(scores, ranges, positions), *options)
     return simple, pruned, usable
 
 
