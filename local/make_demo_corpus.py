@@ -1,6 +1,7 @@
 """Synthesise the two demo corpora with espeak-ng (Debian: apt install espeak-ng). Every run gives the same speech.
 
-    python local/make_demo_corpus.py [librispeech] [aishell]
+    python local/make_demo_corpus.py librispeech
+    python local/make_demo_corpus.py aishell
 
 An archive holds one long Opus file for each speaker of each part, since Ogg's headers would outweigh short clips,
 and index.json.gz, which says where each utterance and word lies. asr_recipe/data/corpora/demo.py unpacks it.
@@ -182,6 +183,5 @@ def make_archive(name: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=list(LANGUAGES))
-    for name in parser.parse_args().names:
-        make_archive(name)
+    parser.add_argument("name", choices=list(LANGUAGES))  # one a process: espeak-ng carries state between sentences
+    make_archive(parser.parse_args().name)

@@ -18,7 +18,7 @@ def archive_path(name: str) -> Path:
 def unpack_demo(name: str, folder: Path) -> None:
     """Fill `folder` with the corpus, and with the dev and test sets' word times as CTM."""
     with tarfile.open(archive_path(name)) as archive:
-        members = {member.name: file.read() for member in archive if (file := archive.extractfile(member))}
+        members = {member.name: data.read() for member in archive if (data := archive.extractfile(member))}
     word_times = []
     for chapter, entry in enumerate(json.loads(gzip.decompress(members["index.json.gz"])), start=1):
         samples, rate = soundfile.read(io.BytesIO(members[entry["file"]]), dtype="float32")
