@@ -83,8 +83,8 @@ def _from_shapes(path: Path, weights: Weights, options: dict[str, Any]) -> Model
         log.info(f"Assuming num_heads {heads}, from icefall's usual head sizes; if yours differ, use --config")
     if "encoder_unmasked_dim" not in known:
         log.info("The file does not tell encoder_unmasked_dim, which only training uses; --config can give it")
-    columns: list[Any] = [list(column) for column in zip(*stacks)]
-    encoder = ZipformerConfig(*columns, encoding_dim, channels)
+    fields: list[Any] = [*map(list, zip(*stacks)), encoding_dim, channels]
+    encoder = ZipformerConfig(*fields)
 
     causal = any(".causal_conv." in name for name in weights)
     if not _has(weights, "joiner."):

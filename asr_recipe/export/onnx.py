@@ -19,13 +19,14 @@ from asr_recipe.files import written_whole
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.model.folder import ModelFolder
 from asr_recipe.model.streaming import Chunking
+from asr_recipe.text.tokenizer import WORD_MARK, Tokenizer
 
 log = logging.getLogger(__name__)
 
 DEFAULT_CHUNKING = Chunking(16, 128)
 OPSET = 17
-# Relative RMS errors. Rounding to int8 costs a few percent; a broken graph is off by about its whole size.
-TOLERANCES = {".onnx": 1e-3, ".int8.onnx": 0.3}
+# RMS errors over the output's deviation. Rounding to int8 costs a few percent; a broken graph is off by about 1.
+TOLERANCES = {".onnx": 1e-3, ".int8.onnx": 0.5}
 _OUR_FILES = {"README.md", "tokens.txt", "bpe.vocab"} | {
     part + suffix for part in ("encoder", "decoder", "joiner", "ctc") for suffix in TOLERANCES
 }
@@ -48,7 +49,7 @@ def export_onnx(folder: ModelFolder, out: Path, chunking: Chunking | None = None
                 f"Please report this, with torch {torch.__version__} and onnx {onnx.__version__}",
             )
             log.info(f"{file.name} matches PyTorch (relative error {error:.1g})")
-        folder.tokenizer.write_tokens(scratch / "tokens.txt")
+        _write_tokens(folder.tokenizer, scratch / "tokens.txt")
         folder.tokenizer.write_vocab(scratch / "bpe.vocab")
         (scratch / "README.md").write_text(readme(folder, chunking), encoding="utf-8")
     form = f"streaming, chunk {chunking.size}, left context {chunking.left_context}" if chunking else "offline"
@@ -88,6 +89,14 @@ def _write(model: AsrModel, graph: Graph, folder: Path) -> None:
         onnx.save(proto, folder / f"{stem}.onnx")
         quantise(proto.graph)
         onnx.save(proto, folder / f"{stem}.int8.onnx")
+
+
+def _write_tokens(tokenizer: Tokenizer, path: Path) -> None:
+    tokenizer.write_tokens(path)
+    # When the largest byte is 0xC6, as with Azerbaijani's Ə, the runtime guesses byte-level BPE and garbles the text.
+    if max(b"".join(piece.removeprefix(WORD_MARK).encode() for piece in tokenizer.pieces)) == 0xC6:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(f"#⁇ {tokenizer.size}\n")  # a larger byte, under an id that the model never outputs
 
 
 def _is_replaceable(out: Path) -> bool:

@@ -53,10 +53,10 @@ def difference(path: Path, model: AsrModel, chunking: Chunking | None) -> float:
         head = heads(model)[part]
         pairs = _streaming(file, model, head, chunking, random) if chunking else _offline(file, model, head, random)
     errors = [
-        (got - expected).norm() / expected.norm() if got.shape == expected.shape else torch.tensor(torch.inf)
-        for got, expected in pairs
+        (got - right).norm() / (right - right.mean()).norm() if got.shape == right.shape else torch.tensor(torch.inf)
+        for got, right in pairs
     ]
-    return torch.stack(errors).max().item()
+    return torch.stack(errors).max().item()  # unlike Python's max, this never overlooks a NaN
 
 
 def _decoder(file: OnnxFile, model: AsrModel, random: torch.Generator) -> Pairs:

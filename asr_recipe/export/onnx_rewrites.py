@@ -7,9 +7,6 @@ from onnx import GraphProto, NodeProto, TensorProto
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array, to_array
 
-# x86 processors without VNNI add pairs of 8-bit products in 16 bits, which larger weights would overflow.
-LARGEST_WEIGHT = 64
-
 
 def drop_outputs(graph: GraphProto, names: Collection[str]) -> None:
     """Remove these outputs, and all that only they needed."""
@@ -36,9 +33,9 @@ def expand_softplus(graph: GraphProto) -> None:
 
 
 def quantise(graph: GraphProto) -> None:
-    """Run linear layers in int8. Weights get a scale for each output channel; activations get theirs on the fly.
+    """Store linear layers in int8, with a scale for each output channel, and run the encoder's layers in int8 too.
 
-    onnxruntime's own tool writes the same operators, but takes longer than all the rest of an export.
+    The heads still run in float32: they take little time, and in int8 they would add most of the error.
     """
     weights = {weight.name: weight for weight in graph.initializer}
     nodes: list[NodeProto] = []
@@ -46,18 +43,34 @@ def quantise(graph: GraphProto) -> None:
         if node.op_type != "MatMul" or node.input[1] not in weights:
             nodes.append(node)
             continue
-        weight, y = to_array(weights[node.input[1]]), node.output[0]
-        scale = np.abs(weight).max(axis=0).clip(min=1e-20) / LARGEST_WEIGHT
+        weight, x, y = to_array(weights[node.input[1]]), node.input[0], node.output[0]
+        in_encoder = node.name.startswith("/encoder/")
+        # x86 processors without VNNI add pairs of 8-bit products in 16 bits, which weights above 64 would overflow.
+        scale = np.abs(weight).max(axis=0).clip(min=1e-20) / (64 if in_encoder else 127)
         graph.initializer.append(from_array(np.rint(weight / scale).astype(np.int8), f"{y}.w"))
         graph.initializer.append(from_array(scale.astype(np.float32), f"{y}.w_scale"))
-        nodes += [
-            make_node("DynamicQuantizeLinear", [node.input[0]], [f"{y}.x", f"{y}.x_scale", f"{y}.x_zero"]),
-            make_node("MatMulInteger", [f"{y}.x", f"{y}.w", f"{y}.x_zero"], [f"{y}.int32"]),
-            make_node("Cast", [f"{y}.int32"], [f"{y}.float"], to=TensorProto.FLOAT),
-            make_node("Mul", [f"{y}.x_scale", f"{y}.w_scale"], [f"{y}.scale"]),
-            make_node("Mul", [f"{y}.float", f"{y}.scale"], [y]),
-        ]
+        nodes += _integer_product(x, y) if in_encoder else _float_product(x, y)
     _set_nodes(graph, nodes)
+
+
+def _integer_product(x: str, y: str) -> list[NodeProto]:
+    """The pattern that onnxruntime fuses into one operator."""
+    return [
+        make_node("DynamicQuantizeLinear", [x], [f"{y}.x", f"{y}.x_scale", f"{y}.x_zero"]),
+        make_node("MatMulInteger", [f"{y}.x", f"{y}.w", f"{y}.x_zero"], [f"{y}.int32"]),
+        make_node("Cast", [f"{y}.int32"], [f"{y}.float"], to=TensorProto.FLOAT),
+        make_node("Mul", [f"{y}.x_scale", f"{y}.w_scale"], [f"{y}.scale"]),
+        make_node("Mul", [f"{y}.float", f"{y}.scale"], [y]),
+    ]
+
+
+def _float_product(x: str, y: str) -> list[NodeProto]:
+    """The runtime restores the weights once, as it loads them."""
+    return [
+        make_node("Cast", [f"{y}.w"], [f"{y}.w_float"], to=TensorProto.FLOAT),
+        make_node("Mul", [f"{y}.w_float", f"{y}.w_scale"], [f"{y}.w_restored"]),
+        make_node("MatMul", [x, f"{y}.w_restored"], [y]),
+    ]
 
 
 def _set_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:

@@ -1,4 +1,4 @@
-"""The real sherpa-onnx on a folder that `export_onnx` wrote."""
+"""The real sherpa-onnx on a folder that `export_onnx` wrote, and our own transcripts to compare with it."""
 
 from pathlib import Path
 
@@ -8,13 +8,27 @@ import sherpa_onnx
 
 from asr_recipe.text.policy import join_words
 
-PACKET_SECONDS = 0.1
+TAIL_SECONDS = 0.75  # of silence, which flushes a stream at the default chunk size
 
 
 def sherpa_transcripts(onnx_folder, waveforms, sample_rate=16000, **options):
     """The text of each float32 waveform, spaced as ours is. The options are those of `sherpa_recognizer`."""
     recognizer = sherpa_recognizer(onnx_folder, sample_rate=sample_rate, **options)
-    return [sherpa_text(recognizer, samples, sample_rate) for samples in waveforms]
+    return [_as_ours(result.text) for result in sherpa_results(recognizer, waveforms, sample_rate)]
+
+
+def our_transcripts(recognizer, waveforms, **options):
+    """What `Recognizer` makes of the very frames that sherpa-onnx decodes.
+
+    The two end a stream differently: sherpa-onnx must be fed silence, and `finish` appends padding frames. So a causal
+    model gets that silence here, and no `finish`. Hotwords need one, to take back the bonus of a half-matched phrase.
+    """
+    if not recognizer.model.config.causal or options.get("hotwords"):
+        return [result.text for result in recognizer.transcribe(waveforms, **options)]
+    streams = [recognizer.stream(**options) for _ in waveforms]
+    for stream, samples in zip(streams, waveforms):
+        stream.feed(_with_tail(samples, recognizer.sample_rate))
+    return [result.text for result in recognizer.advance(streams)]
 
 
 def sherpa_recognizer(onnx_folder, method="greedy", int8=False, sample_rate=16000, hotwords=None, threads=1, **more):
@@ -39,22 +53,24 @@ def sherpa_recognizer(onnx_folder, method="greedy", int8=False, sample_rate=1600
     return kind.from_transducer(**parts, **options | more)
 
 
-def sherpa_text(recognizer, samples, sample_rate=16000, tail_seconds=0.75):
-    """A streaming recognizer gets the audio in packets, and then the silence that flushes it."""
-    stream = recognizer.create_stream()
+def sherpa_results(recognizer, waveforms, sample_rate=16000):
+    """The runtime's own results. Streams are decoded together, so their states are stacked and split."""
+    streams = [recognizer.create_stream() for _ in waveforms]
     if isinstance(recognizer, sherpa_onnx.OfflineRecognizer):
-        stream.accept_waveform(sample_rate, samples)
-        recognizer.decode_stream(stream)
-        return _as_ours(stream.result.text)
-    samples = np.pad(samples, (0, round(tail_seconds * sample_rate)))
-    packet = round(PACKET_SECONDS * sample_rate)
-    for start in range(0, len(samples), packet):
-        stream.accept_waveform(sample_rate, samples[start : start + packet])
-        if start + packet >= len(samples):
-            stream.input_finished()
-        while recognizer.is_ready(stream):
+        for stream, samples in zip(streams, waveforms):
+            stream.accept_waveform(sample_rate, samples)
             recognizer.decode_stream(stream)
-    return _as_ours(recognizer.get_result(stream))
+        return [stream.result for stream in streams]
+    for stream, samples in zip(streams, waveforms):
+        stream.accept_waveform(sample_rate, _with_tail(samples, sample_rate))
+        stream.input_finished()
+    while ready := [stream for stream in streams if recognizer.is_ready(stream)]:
+        recognizer.decode_streams(ready)
+    return [recognizer.get_result_all(stream) for stream in streams]
+
+
+def _with_tail(samples, sample_rate):
+    return np.pad(samples, (0, round(TAIL_SECONDS * sample_rate)))
 
 
 def _as_ours(text):
