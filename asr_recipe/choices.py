@@ -1,15 +1,19 @@
-"""Settings that the recipe chooses for the user. They are plain overrides, which the user's own come after."""
+"""Settings that the recipe chooses for the user. They are plain overrides, and the user's own come after them."""
 
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from asr_recipe.config import Config, flatten, load_config
-from asr_recipe.data.prepared import PreparedCorpus
+from asr_recipe.config import flatten, load_config
+from asr_recipe.errors import require
 from asr_recipe.files import read_json, write_json
 from asr_recipe.model.folder import CONFIG, ModelFolder
+from asr_recipe.text.policy import is_cjk
 from asr_recipe.train.checkpoints import latest_checkpoint
+from asr_recipe.train.world import choose_device
 
 log = logging.getLogger(__name__)
 
@@ -19,16 +23,85 @@ class Choices:
 
     def __init__(self, overrides: dict[str, str], config_dir: Path | None) -> None:
         self._overrides, self._config_dir = overrides, config_dir
-        self._given = load_config(overrides, config_dir)
-        self._file = self._given.exp / "choices.json"
-        self._settled = self._file.is_file() and latest_checkpoint(self._given.exp) is not None
-        self._chosen: dict[str, str] = read_json(self._file) if self._settled else {}
+        self.config = load_config(overrides, config_dir)
+        self._file = self.config.exp / "choices.json"
+        self._chosen: dict[str, str] = {}
+        self._settled = self._file.is_file() and latest_checkpoint(self.config.exp) is not None
+        if self._settled:
+            self._add(read_json(self._file))
+        elif self.config.finetune.model:
+            require("model" not in overrides, "finetune.model brings its own architecture: leave out model=")
+            self._choose("Fine-tuning", for_finetuning(Path(self.config.finetune.model)), quiet=("model.", "text."))
 
-    def config(self) -> Config:
-        return load_config(self._chosen | self._overrides, self._config_dir) if self._chosen else self._given
-
-    def fitted_to(self, corpus: PreparedCorpus) -> Config:
-        return self.config()
+    def fit_to_data(self, hours: float, texts: Callable[[], list[str]]) -> None:
+        """`hours` and `texts` are the training set's, before speed perturbation."""
+        if self.config.fit_to_data and not self._settled:
+            on_gpu = choose_device(self.config.train.device).type == "cuda"
+            settings = for_run_length(hours, on_gpu)
+            if not self.config.finetune.model:
+                normalised = [self.config.text.normalise(text) for text in texts()]
+                settings = for_model_size(hours, on_gpu) | for_vocabulary(hours, normalised) | settings
+            self._choose(f"For {hours:.3g} h of speech on a {'GPU' if on_gpu else 'CPU'}", settings)
 
     def store(self) -> None:
         write_json(self._file, self._chosen)
+
+    def _choose(self, reason: str, settings: dict[str, Any], quiet: tuple[str, ...] = ()) -> None:
+        given = self._overrides.keys()
+        own_vocabulary = given & {"vocab", "vocab.kind", "vocab.size", "vocab.model"}
+        taken = given | ({"vocab.model"} if own_vocabulary else set())
+        chosen = {
+            key: value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+            for key, value in settings.items()
+            if not {key, key.partition(".")[0]} & taken and key not in self._chosen
+        }
+        self._add(chosen)
+        if shown := [f"{key}={value}" for key, value in chosen.items() if not key.startswith(quiet)]:
+            log.info(f"{reason}, chose (each can be overridden): {' '.join(shown)}")
+
+    def _add(self, chosen: dict[str, str]) -> None:
+        self._chosen |= chosen
+        self.config = load_config(self._chosen | self._overrides, self._config_dir)
+
+
+def for_finetuning(folder: Path) -> dict[str, Any]:
+    source = ModelFolder.load(folder)
+    model = source.model.config
+    architecture = {
+        key: value for key, value in flatten(asdict(model), "model") if key not in ("model.ctc", "model.vocab_size")
+    }
+    return (
+        architecture
+        | dict(flatten(asdict(source.tokenizer.policy), "text"))
+        | {
+            "features.sample_rate": source.sample_rate,
+            "vocab.model": str(folder / read_json(folder / CONFIG)["tokenizer"]["file"]),
+            "vocab.extend": True,
+            "loss.ctc_weight": 0.3 if model.ctc else 0,
+            "schedule.kind": "plan",
+            "schedule.lr": 0.01,
+            # The model is past its warm-ups already.
+            "schedule.loss_warmup": 0,
+            "schedule.regulariser_start": 100000,
+        }
+    )
+
+
+def for_model_size(hours: float, on_gpu: bool) -> dict[str, Any]:
+    return {"model": "tiny" if not on_gpu or hours < 2 else "xs" if hours < 50 else "s" if hours < 400 else "m"}
+
+
+def for_vocabulary(hours: float, texts: list[str]) -> dict[str, Any]:
+    """A token must be heard often enough to be learnt, so little audio gets few pieces."""
+    characters = set().union(*texts)
+    cjk = sum(map(is_cjk, characters))
+    pieces = max(len(characters) - cjk + 20, min(500, round(70 * hours**0.35)))
+    if cjk > len(characters) / 4:
+        return {"vocab": "char_bpe2000", "vocab.size": 259 + cjk + pieces}
+    return {"vocab.size": cjk + pieces}
+
+
+def for_run_length(hours: float, on_gpu: bool) -> dict[str, Any]:
+    step_seconds = min(4000, 100 * hours**0.55) if on_gpu else min(100, 30 * hours**0.25)
+    epochs = 30 if on_gpu else max(3, min(20, round(70 / hours)))
+    return {"train.step_seconds": max(20, round(step_seconds)), "train.epochs": epochs}

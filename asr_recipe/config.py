@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from asr_recipe.data.corpora.config import CorpusConfig
-from asr_recipe.data.feature_store import FeatureConfig
+from asr_recipe.data.feeding.feature_store import FeatureConfig
 from asr_recipe.errors import UserError, require
 from asr_recipe.evaluate.test_sets import DecodeConfig
 from asr_recipe.text.policy import TextConfig
@@ -110,6 +110,8 @@ def _check_keys(overrides: dict[str, str], config_dir: Path | None) -> None:
             hint = f"did you mean {' or '.join(close)}?" if close else "`asr-recipe run --show-config` lists them all"
             raise UserError(f"{key} is not a setting; {hint}")
         require(key != "model.vocab_size", "model.vocab_size follows the tokenizer; set vocab.size")
+        is_list = "," in value and value[0] not in "['\"" and key not in PATH_KEYS
+        require(not is_list, f"{key}={value}: write a list as [{value}], or add --multirun to try each value")
         if key in GROUPS:
             folders = [Path(str(files("asr_recipe.conf"))), *filter(None, [config_dir])]
             choices = sorted(file.stem for folder in folders for file in (folder / key).glob("*.yaml"))

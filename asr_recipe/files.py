@@ -1,5 +1,6 @@
 """Files that are written whole or not at all, and folders keyed by what went into them."""
 
+import glob
 import hashlib
 import json
 import os
@@ -52,6 +53,8 @@ def build_once(folder: Path, build: Callable[[Path], object]) -> bool:
     with FileLock(folder.with_name(f".{folder.name}.lock")):
         if folder.is_dir():
             return False
+        for leftover in folder.parent.glob(f".partial-*-{glob.escape(folder.name)}"):
+            remove(leftover)  # of a run that was killed
         with written_whole(folder) as scratch:
             scratch.mkdir()
             build(scratch)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from asr_recipe.data.workers import available_cores
+from asr_recipe.data.parallel import available_cores
 from asr_recipe.errors import Interrupted, require
 from asr_recipe.train.world import caught_signals
 

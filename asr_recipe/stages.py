@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from asr_recipe.choices import Choices
-from asr_recipe.config import flatten, to_yaml
-from asr_recipe.data.augment import Augmenter
-from asr_recipe.data.batch import Batch
+from asr_recipe.config import Config, flatten, to_yaml
 from asr_recipe.data.corpora.sources import fetch_corpus
-from asr_recipe.data.feature_store import PreparedFeatures, prepare_features
-from asr_recipe.data.manifests import prepare_corpus
+from asr_recipe.data.feeding.augment import Augmenter
+from asr_recipe.data.feeding.batch import Batch
+from asr_recipe.data.feeding.feature_store import PreparedFeatures, prepare_features
+from asr_recipe.data.feeding.training_set import TrainingSet, dev_batches
+from asr_recipe.data.manifests.prepare import prepare_corpus
 from asr_recipe.data.prepared import PreparedCorpus
-from asr_recipe.data.training_set import TrainingSet, dev_batches
-from asr_recipe.data.vocabulary import prepare_vocabulary
+from asr_recipe.data.vocabulary import prepare_vocabulary, sample_texts
 from asr_recipe.errors import require
 from asr_recipe.evaluate.lattice import lattice_picture
 from asr_recipe.evaluate.report import ReportData, write_report
@@ -52,8 +52,11 @@ FREE_SETTINGS = (
 class Recipe:
     def __init__(self, overrides: dict[str, str], config_dir: Path | None = None) -> None:
         self._choices = Choices(overrides, config_dir)
-        self.config = self._choices.config()
         self.work, self.exp = self.config.work, self.config.exp
+
+    @property
+    def config(self) -> Config:
+        return self._choices.config
 
     def prepare(self, stages: range) -> None:
         """Those of `stages` that make data. Processes that do this at the same time share the result."""
@@ -95,7 +98,8 @@ class Recipe:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        self.config = self._choices.fitted_to(self.corpus)
+        hours = sum(float(index.seconds.sum(dtype=float)) for index in self.features.train) / 3600
+        self._choices.fit_to_data(hours, lambda: sample_texts(self.corpus.train))
         return prepare_vocabulary(self.corpus, self.config.vocab, self.config.text, self.work)
 
     @cached_property

@@ -92,11 +92,11 @@ def make_audio(folder: Path, shards: int) -> None:
 def start(folder: Path, first_batch: int) -> dict[str, float]:
     """Do what training does before its first step, apart from building the model."""
     times = {"": time.perf_counter()}
-    from asr_recipe.data.augment import AugmentConfig
     from asr_recipe.data.corpora.config import CorpusConfig
-    from asr_recipe.data.feature_store import FeatureConfig, prepare_features
-    from asr_recipe.data.manifests import prepare_corpus
-    from asr_recipe.data.training_set import LoaderConfig, TrainingSet
+    from asr_recipe.data.feeding.augment import AugmentConfig
+    from asr_recipe.data.feeding.feature_store import FeatureConfig, prepare_features
+    from asr_recipe.data.feeding.training_set import LoaderConfig, TrainingSet
+    from asr_recipe.data.manifests.prepare import prepare_corpus
     from asr_recipe.data.vocabulary import prepare_vocabulary
     from asr_recipe.text.policy import TextConfig
     from asr_recipe.text.vocabulary import VocabConfig

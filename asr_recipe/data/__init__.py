@@ -1,0 +1,1 @@
+"""Lhotse manifests in, training batches out."""

@@ -13,7 +13,7 @@ from asr_recipe.files import build_once, key_of
 from asr_recipe.progress import progress
 from asr_recipe.text.policy import TextConfig
 from asr_recipe.text.tokenizer import Tokenizer
-from asr_recipe.text.vocabulary import VocabConfig, check_coverage, train_tokenizer
+from asr_recipe.text.vocabulary import VocabConfig, check_coverage, extended, train_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -23,19 +23,20 @@ MAX_TEXTS = 1_000_000
 def prepare_vocabulary(corpus: PreparedCorpus, config: VocabConfig, policy: TextConfig, work_dir: Path) -> Tokenizer:
     """Train a tokenizer on the training text, or check `config.model` against it; keep it under `work_dir/data`."""
     existing = Tokenizer.load(Path(config.model), policy) if config.model else None
-    key = key_of(corpus.key, existing.key if existing else asdict(config), asdict(policy))
+    key = key_of(corpus.training_key, (existing.key, config.extend) if existing else asdict(config), asdict(policy))
     folder = work_dir / "data" / f"vocabulary-{key}"
 
     def build(scratch: Path) -> None:
         texts = sample_texts(corpus.train)
         if existing:
-            check_coverage(existing, texts, f"vocab.model={config.model}")
-            existing.save(scratch)
+            tokenizer = extended(existing, texts) if config.extend else existing
+            check_coverage(tokenizer, texts, f"vocab.model={config.model}")
+            tokenizer.save(scratch)
         else:
             train_tokenizer(texts, config, policy, scratch).write_tokens(scratch / "tokens.txt")
 
     built = build_once(folder, build)
-    tokenizer = existing or Tokenizer.load(folder / "bpe.model", policy)
+    tokenizer = Tokenizer.load(min(folder.iterdir()), policy)  # bpe.model, if there is one, before tokens.txt
     log.info(f"Vocabulary of {tokenizer.size} tokens {'written to' if built else 'already done:'} {folder}")
     return tokenizer
 

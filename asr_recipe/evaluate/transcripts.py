@@ -10,7 +10,7 @@ from typing import Any
 
 from asr_recipe.audio import AUDIO_SUFFIXES
 from asr_recipe.data.corpora.listing import BLANK_LINE, json_records, split_key
-from asr_recipe.data.corpora.tables import COLUMNS, SEPARATORS, TITLE_LINES, _plain, _split
+from asr_recipe.data.corpora.tables import COLUMNS, SEPARATORS, TITLE_LINES, plain_name, split_rows
 from asr_recipe.errors import UserError, require
 from asr_recipe.evaluate.scoring import Score, name_some, score
 from asr_recipe.files import read_text
@@ -70,7 +70,7 @@ def read_transcripts(path: Path, text_columns: str = COLUMNS["text"]) -> list[Tr
     The text comes from the first of `text_columns` that is there. A Kaldi data folder stands for its `text`.
     """
     path = path / "text" if path.is_dir() else path
-    names = [[_plain(name) for name in group.split()] for group in (COLUMNS["id"], COLUMNS["audio"], text_columns)]
+    names = [[plain_name(name) for name in group.split()] for group in (COLUMNS["id"], COLUMNS["audio"], text_columns)]
     transcripts = []
     for origin, record in _records(path, {*names[0], *names[1]}, set(names[2])):
         id, audio, text = (next((record[name] for name in group if name in record), None) for group in names)
@@ -87,18 +87,18 @@ def _records(path: Path, key_columns: set[str], text_columns: set[str]) -> Itera
     lines = io.StringIO(content).readlines()
     for top, line in enumerate(lines[:TITLE_LINES], start=1):
         for separator in SEPARATORS:
-            header = [_plain(cell).strip('"') for cell in line.split(separator)]
+            header = [plain_name(cell).strip('"') for cell in line.split(separator)]
             if key_columns.intersection(header) and text_columns.intersection(header):
                 repeated = sorted(name for name in key_columns | text_columns if header.count(name) > 1)
                 require(not repeated, f"{path}:{top}: two columns are named {name_some(repeated)}")
-                return _table_records(path, header, _split(path, lines[top:], separator, top))
+                return _table_records(path, header, split_rows(path, lines[top:], separator, top))
     return _line_records(path, {f"{path}:{number}": line for number, line in enumerate(lines, 1) if line.strip()})
 
 
 def _json_records(path: Path) -> Iterator[_Record]:
     for origin, record in json_records(path):
         if isinstance(record, dict):
-            yield origin, {_plain(name): value for name, value in record.items()}
+            yield origin, {plain_name(name): value for name, value in record.items()}
         else:
             require(record.problem == (BLANK_LINE, ""), f"{origin}: not a JSON object")
 
@@ -107,7 +107,7 @@ def _table_records(path: Path, header: list[str], rows: list[tuple[int, list[str
     for number, cells in rows:
         extra = "".join(cells[len(header) :]).strip()
         require(not extra, f"{path}:{number}: {len(cells)} cells under {len(header)} columns; quote the text")
-        if "".join(cells).strip() and list(map(_plain, cells)) != header:  # joined tables repeat the header
+        if "".join(cells).strip() and list(map(plain_name, cells)) != header:  # joined tables repeat the header
             yield f"{path}:{number}", dict.fromkeys(header, "") | dict(zip(header, cells))
 
 

@@ -65,6 +65,19 @@ class Tokenizer:
         case = "upper" if lower <= upper / 50 else "lower" if upper <= lower / 50 else "keep"
         return TextConfig(case, "keep" if self.alphabet & set("?!。？！，") else "remove")
 
+    def with_pieces(self, pieces: list[str]) -> "Tokenizer":
+        """The same vocabulary with more tokens at its end."""
+        if self._model is None:
+            return Tokenizer(self.pieces + pieces, self.policy, None)
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        proto = ModelProto.FromString(self._file_content())
+        rarest = min(piece.score for piece in proto.pieces)
+        proto.pieces.extend(ModelProto.SentencePiece(piece=piece, score=rarest) for piece in pieces)
+        return Tokenizer(
+            self.pieces + pieces, self.policy, SentencePieceProcessor(model_proto=proto.SerializeToString())
+        )
+
     def encode(self, text: str) -> list[int]:
         """Normalise `text` and spell it."""
         text = self.policy.normalise(text)

@@ -27,6 +27,7 @@ class VocabConfig:
     kind: str = "bpe"  # bpe: word pieces; char_bpe: CJK characters, pieces for other words, and bytes; char: characters
     size: int | None = 500  # the most tokens, blank included; null, with kind=char, takes every character
     model: str | None = None  # an existing sentencepiece model or tokens.txt, used instead of training one
+    extend: bool = False  # give that tokenizer a new token for each character of the training text that it cannot spell
 
     def __post_init__(self) -> None:
         require_choice("vocab.kind", self.kind, ("bpe", "char_bpe", "char"))
@@ -61,6 +62,14 @@ def train_tokenizer(texts: Iterable[str], config: VocabConfig, policy: TextConfi
         log.info(f"The text fills only {tokenizer.size} of vocab.size={size} tokens, so the vocabulary is smaller")
     tokenizer.save(folder)
     return tokenizer
+
+
+def extended(tokenizer: Tokenizer, texts: Iterable[str]) -> Tokenizer:
+    """`tokenizer` with a token added for each character of the raw `texts` that it would turn into <unk>."""
+    characters = _count_characters(map(tokenizer.policy.normalise, texts)).keys() - tokenizer.alphabet - {" "}
+    # A letter that it has in the other case is a wrong text.case, which `check_coverage` explains.
+    missing = sorted(c for c in characters if c.swapcase() not in tokenizer.alphabet)
+    return tokenizer.with_pieces(missing) if missing and not tokenizer.has_byte_fallback else tokenizer
 
 
 def check_coverage(tokenizer: Tokenizer, texts: Iterable[str], name: str) -> None:

@@ -22,7 +22,7 @@ MAX_SEARCHED = 10
 
 @dataclass
 class AverageConfig:
-    fraction: float = 0.3  # average this last part of the run, to the nearest snapshot; 0 takes the last weights
+    fraction: float = 0.3  # average this last part of the run, from its first snapshot on; 0 takes the last weights
     epoch: int | None = None  # or, as in icefall: end after this epoch
     avg: int | None = None  # and average this many epochs
     search: bool = False  # or try several starts, and keep the best on dev
@@ -98,7 +98,7 @@ def averaged_model(
     if config.avg:
         require(config.avg < end.epoch, f"average.avg={config.avg} must be below the last epoch averaged, {end.epoch}")
         return _between(checkpoint, _at_epoch(stored, end.epoch - config.avg), end)
-    start = next((found for found in earlier if found.step + 1 >= (1 - config.fraction) * end.step), None)
+    start = next((found for found in earlier if found.step >= (1 - config.fraction) * end.step - 1e-6), None)
     require(start or not config.epoch, f"average.epoch={config.epoch} also needs average.avg")
     return _between(checkpoint, start if config.fraction else None, end)
 

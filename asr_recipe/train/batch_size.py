@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from asr_recipe.data.plan import BatchPlan
+from asr_recipe.data.feeding.plan import BatchPlan
 from asr_recipe.errors import UserError
 from asr_recipe.features import NUM_BINS
 from asr_recipe.train.objective import Inputs

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from asr_recipe.data.augment import AugmentConfig
-from asr_recipe.data.training_set import LoaderConfig
+from asr_recipe.data.feeding.augment import AugmentConfig
+from asr_recipe.data.feeding.training_set import LoaderConfig
 from asr_recipe.errors import require, require_choice, require_positive
 from asr_recipe.loss.training import LossConfig
 from asr_recipe.model.config import ModelConfig

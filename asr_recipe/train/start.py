@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from asr_recipe.data.training_set import TrainingSet
+from asr_recipe.data.feeding.training_set import TrainingSet
 from asr_recipe.errors import require
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.model.folder import ModelFolder
@@ -46,8 +46,8 @@ def take_weights(model: AsrModel, tokenizer: Tokenizer, source: ModelFolder) -> 
             value.copy_(learnt[name])
     require(
         not misfits and model.config.encoder.stacks() == source.model.config.encoder.stacks(),
-        f"finetune.model has another architecture than the model.* settings describe ({min(misfits, default='encoder')} "
-        "differs); leave those settings out, and they are taken from it",
+        "finetune.model has another architecture than the model.* settings describe "
+        f"({min(misfits, default='encoder')} differs); leave those settings out, and they are taken from it",
     )
     if new_pieces:
         shown = " ".join(new_pieces[:50]) + (" ..." if len(new_pieces) > 50 else "")

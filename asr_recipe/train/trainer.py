@@ -16,10 +16,10 @@ from typing import Any
 
 from torch import Tensor
 
-from asr_recipe.data.augment import Augmenter
-from asr_recipe.data.batch import Batch
-from asr_recipe.data.plan import BatchPlan
-from asr_recipe.data.training_set import TrainingSet
+from asr_recipe.data.feeding.augment import Augmenter
+from asr_recipe.data.feeding.batch import Batch
+from asr_recipe.data.feeding.plan import BatchPlan
+from asr_recipe.data.feeding.training_set import TrainingSet
 from asr_recipe.errors import Interrupted, UserError, require
 from asr_recipe.model.folder import ModelFolder
 from asr_recipe.train.average import RunningMean
@@ -153,7 +153,9 @@ class Trainer:
         progress, device = self.progress, self.world.device
         end = progress.batches + (last_step - progress.step) * progress.batches_per_step
         indices = range(progress.batches + self.world.rank, end, self.world.size)
-        return self.plan.batches(indices, self.settings.data.workers_for(device), pin=device.type == "cuda")
+        return self.plan.batches(
+            indices, self.settings.data.workers_for(device, self.world.local_size), pin=device.type == "cuda"
+        )
 
     def _state(self) -> dict[str, Tensor]:
         return self.train_step.state() | self.mean.state()

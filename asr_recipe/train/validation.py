@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
-from asr_recipe.data.augment import Augmenter
-from asr_recipe.data.batch import Batch
+from asr_recipe.data.feeding.augment import Augmenter
+from asr_recipe.data.feeding.batch import Batch
 from asr_recipe.evaluate.scoring import score
 from asr_recipe.loss.training import LossConfig
 from asr_recipe.model.folder import ModelFolder

@@ -23,6 +23,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
+    local_size: int = 1  # the processes on this machine
 
     @property
     def leads(self) -> bool:
@@ -71,8 +72,9 @@ def joined(device_name: str, timeout_seconds: float) -> Iterator[World]:
     def variable(name: str, default: int) -> int:
         return int(os.environ.get(name, default))
 
-    device = choose_device(device_name, variable("LOCAL_WORLD_SIZE", 1), variable("LOCAL_RANK", 0))
-    world = World(device, variable("RANK", 0), variable("WORLD_SIZE", 1))
+    local_size = variable("LOCAL_WORLD_SIZE", 1)
+    device = choose_device(device_name, local_size, variable("LOCAL_RANK", 0))
+    world = World(device, variable("RANK", 0), variable("WORLD_SIZE", 1), local_size)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if world.size == 1:

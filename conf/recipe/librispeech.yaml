@@ -3,6 +3,8 @@
 corpus:
   name: librispeech
   noise: musan
+text:
+  punctuation: keep  # so that words such as HONESTY' are scored as they are everywhere else
 data:
   min_seconds: 1
   max_seconds: 20

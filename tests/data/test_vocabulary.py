@@ -24,7 +24,7 @@ def corpus(tmp_path):
     write_cuts(tmp_path / "shar/cuts.000001.jsonl.gz", ["e", None])
     train = [write_cuts(tmp_path / "train.jsonl.gz", ["a b"]), tmp_path / "shar"]
     dev = {"dev": write_cuts(tmp_path / "dev.jsonl.gz", ["z"])}
-    return PreparedCorpus("key", tmp_path, 16000, train, dev, {}, None, [])
+    return PreparedCorpus("key", tmp_path, 16000, train, dev, {}, None, [], {}, "key")
 
 
 def test_the_vocabulary_comes_from_every_training_source_once_for_each_setting(tmp_path, corpus, caplog):

@@ -5,8 +5,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from asr_recipe.data.corpora.config import CorpusConfig
+from asr_recipe.data.corpora.download import Archive, fetch_archive, unpack
 from asr_recipe.data.corpora.listing import Listing, Source, Utterance, files_under, read_transcripts
-from asr_recipe.data.download import Archive, fetch_archive, unpack
 from asr_recipe.errors import require
 from asr_recipe.files import build_once, key_of
 from asr_recipe.progress import progress

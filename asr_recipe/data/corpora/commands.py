@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from asr_recipe.data.audio_checks import file_state
+from asr_recipe.data.manifests.audio_checks import file_state
 from asr_recipe.data.parallel import map_in_threads
 from asr_recipe.errors import require
 from asr_recipe.files import key_of, written_whole

@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from asr_recipe.data.corpora.config import CorpusConfig, as_list
+from asr_recipe.data.corpora.download import Archive, fetch_archive
 from asr_recipe.data.corpora.listing import Listing, Source, Utterance, files_under, read_transcripts
-from asr_recipe.data.download import Archive, fetch_archive
 from asr_recipe.errors import require, require_choice
 
 MD5 = {

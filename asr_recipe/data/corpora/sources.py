@@ -9,8 +9,8 @@ from asr_recipe.audio import AUDIO_SUFFIXES
 from asr_recipe.data.corpora import aishell, custom, demo, librispeech
 from asr_recipe.data.corpora.commands import Commands
 from asr_recipe.data.corpora.config import MUSAN, CorpusConfig
+from asr_recipe.data.corpora.download import Archive, fetch_archive
 from asr_recipe.data.corpora.listing import Listing, Source, Utterance, files_under
-from asr_recipe.data.download import Archive, fetch_archive
 from asr_recipe.errors import require
 from asr_recipe.files import build_once, content_key
 

@@ -42,10 +42,10 @@ def read_table(path: Path, audio_folders: list[Path]) -> Iterator[Utterance]:
     top, separator, header = _find_header(path, lines)
     columns = _columns(header)
     for index in columns.values():
-        repeats = [_plain(name) for name in header].count(_plain(header[index]))
+        repeats = [plain_name(name) for name in header].count(plain_name(header[index]))
         require(repeats == 1, f"{path}:{top}: two columns are named {header[index]}")
     rows, overfull = [], {}
-    for number, cells in _split(path, lines[top:], separator, top):
+    for number, cells in split_rows(path, lines[top:], separator, top):
         origin, cells = f"{path}:{number}", [cell.strip() for cell in cells]
         row = {key: cells[index] for key, index in columns.items() if index < len(cells)}
         if not any(cells):
@@ -73,15 +73,15 @@ def read_json_lines(path: Path, audio_folders: list[Path]) -> Iterator[Utterance
     yield from _utterances(rows, audio_folders)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
 
 
 @cache
 def _columns(header: tuple[str, ...]) -> dict[str, int]:
     """The position of each column that the header has."""
-    positions = {_plain(name): index for index, name in enumerate(header)}
-    found = {key: [n for n in map(_plain, names.split()) if n in positions] for key, names in COLUMNS.items()}
+    positions = {plain_name(name): index for index, name in enumerate(header)}
+    found = {key: [n for n in map(plain_name, names.split()) if n in positions] for key, names in COLUMNS.items()}
     return {key: positions[names[0]] for key, names in found.items() if names}
 
 
@@ -97,7 +97,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, tuple[str, ...
     raise UserError(f"{path}: needs a header row with the columns 'audio' and 'text', but starts with {start!r}")
 
 
-def _split(path: Path, lines: list[str], separator: str, top: int) -> list[tuple[int, list[str]]]:
+def split_rows(path: Path, lines: list[str], separator: str, top: int) -> list[tuple[int, list[str]]]:
     """(line number, cells) of each row."""
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
     rows, number = [], top + 1

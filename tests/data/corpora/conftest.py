@@ -6,7 +6,7 @@ import soundfile
 from lhotse import load_manifest
 
 from asr_recipe.data.corpora.config import CorpusConfig
-from asr_recipe.data.manifests import prepare_corpus
+from asr_recipe.data.manifests.prepare import prepare_corpus
 from asr_recipe.files import read_json
 
 

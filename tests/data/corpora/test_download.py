@@ -9,7 +9,7 @@ import pytest
 
 from asr_recipe.data.corpora import aishell, librispeech, sources
 from asr_recipe.data.corpora.config import CorpusConfig
-from asr_recipe.data.download import Archive, download, unpack
+from asr_recipe.data.corpora.download import Archive, download, unpack
 from asr_recipe.errors import UserError
 
 DATA = random.Random(0).randbytes(50_000)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from asr_recipe.data import audio_checks
 from asr_recipe.data.cuts import load_samples
+from asr_recipe.data.manifests import audio_checks
 from asr_recipe.errors import UserError
 
 

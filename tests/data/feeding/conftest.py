@@ -5,10 +5,10 @@ import pytest
 import soundfile
 from lhotse import CutSet, Recording, SupervisionSegment
 
-from asr_recipe.data.augment import AugmentConfig
-from asr_recipe.data.feature_store import FeatureConfig, prepare_features
+from asr_recipe.data.feeding.augment import AugmentConfig
+from asr_recipe.data.feeding.feature_store import FeatureConfig, prepare_features
+from asr_recipe.data.feeding.training_set import LoaderConfig, TrainingSet
 from asr_recipe.data.prepared import PreparedCorpus
-from asr_recipe.data.training_set import LoaderConfig, TrainingSet
 from asr_recipe.files import key_of
 from asr_recipe.text.policy import TextConfig
 from asr_recipe.text.tokenizer import Tokenizer
@@ -41,7 +41,8 @@ class Workshop:
         train = [self.manifest(source) if isinstance(source, CutSet) else source for source in train]
         dev = {f"dev{number}": self.manifest(cuts) for number, cuts in enumerate(dev)}
         noise = noise and self.manifest(noise.drop_supervisions())
-        return PreparedCorpus(key_of(train, dev, noise), self.folder, rate, train, dev, {}, noise, [])
+        digests = {path: str(path) for path in [*train, *dev.values(), noise]}
+        return PreparedCorpus("key", self.folder, rate, train, dev, {}, noise, [], digests, key_of(train))
 
     def features(self, corpus, speeds=(1.0,), stored=True):
         return prepare_features(corpus, FeatureConfig(stored=stored), list(speeds), self.work)

@@ -3,8 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from asr_recipe.data.augment import AugmentConfig, Augmenter, warp_time
-from asr_recipe.data.batch import Example, collate
+from asr_recipe.data.feeding.augment import AugmentConfig, Augmenter, warp_time
+from asr_recipe.data.feeding.batch import Example, collate
 from asr_recipe.errors import UserError
 from asr_recipe.features import PADDING, length_mask
 

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 from lhotse import CutSet, LilcomChunkyWriter, NumpyFilesWriter
 
-from asr_recipe.data import extraction, feature_store, workers
+from asr_recipe.data.feeding import extraction, feature_store, workers
 from asr_recipe.errors import UserError
 
 SPEEDS = [0.9, 1.0, 1.1]
@@ -24,7 +24,7 @@ def with_features(shop, cuts, storage=LilcomChunkyWriter, **options):
 
 
 def stored_bytes(features):
-    return sum(file.stat().st_size for file in features.folder.rglob("*.lca"))
+    return sum(file.stat().st_size for file in features.train[0].folder.parent.rglob("*.lca"))
 
 
 @pytest.mark.parametrize("rate", [8000, 16000])

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from asr_recipe.data.plan import SHARD_WINDOW, BatchPlan, Source
+from asr_recipe.data.feeding.plan import SHARD_WINDOW, BatchPlan, Source
 
 READER = SimpleNamespace(join_frames=300, edge_frames=20)
 

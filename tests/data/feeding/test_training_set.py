@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import torch
 
-from asr_recipe.data import feature_store, workers
-from asr_recipe.data.augment import AugmentConfig, Augmenter
-from asr_recipe.data.batch import NOISE_ONLY
-from asr_recipe.data.index import Index
-from asr_recipe.data.training_set import dev_batches
+from asr_recipe.data.feeding import feature_store, workers
+from asr_recipe.data.feeding.augment import AugmentConfig, Augmenter
+from asr_recipe.data.feeding.batch import NOISE_ONLY
+from asr_recipe.data.feeding.index import Index
+from asr_recipe.data.feeding.training_set import dev_batches
 from asr_recipe.errors import UserError
 
 SPEEDS = [0.9, 1.0, 1.1]

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from asr_recipe.data.corpora.listing import Utterance
-from asr_recipe.data.screening import Checks, UtteranceSet, info_of, shared_audio
+from asr_recipe.data.manifests.screening import Checks, UtteranceSet, info_of, shared_audio
 
 HISTOGRAM_EDGES = [0, 0.5, 1, 2, 4, 8, 12, 16, 20, 30, 60]  # seconds
 BAR_WIDTH = 40

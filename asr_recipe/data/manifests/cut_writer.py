@@ -9,27 +9,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from asr_recipe.data.audio_checks import AudioInfo, file_state
 from asr_recipe.data.corpora.listing import DUPLICATE, Utterance
 from asr_recipe.data.cuts import UNREADABLE
-from asr_recipe.data.screening import Checks, UtteranceSet, info_of
+from asr_recipe.data.manifests.audio_checks import AudioInfo, file_state
+from asr_recipe.data.manifests.screening import Checks, UtteranceSet, info_of
 from asr_recipe.progress import progress
 
 NOISE_SECONDS = 10.0
 
 
-def write_cuts(utterances: UtteranceSet, checks: Checks, sample_rate: int, path: Path) -> str:
-    """Write the set's manifest, and return a hash of it and of the audio behind it."""
-    digest = hashlib.sha256()
+def write_cuts(utterances: UtteranceSet, checks: Checks, sample_rate: int, path: Path) -> tuple[str, str]:
+    """Write the set's manifest. Returns a hash of it with the audio behind it, and one that leaves the paths out."""
+    digest, content = hashlib.sha256(), hashlib.sha256()
     with gzip.open(path, "wb", compresslevel=3) as manifest:
         for utterance in filter(utterances.keeps, progress(utterances.utterances, f"Writing {path.name}")):
             info = info_of(utterance, checks)
             digest.update((info.digest if info else file_state(utterance.feature_file or "")).encode())
+            facts = utterance.id, utterance.text, utterance.start, utterance.duration, utterance.channel
+            content.update(f"{facts}{info and info.digest}".encode())
             for piece in _noise_pieces(utterance) if utterances.role == "noise" else [utterance]:
                 line = json.dumps(_cut(piece, info, sample_rate)).encode() + b"\n"
                 manifest.write(line)
                 digest.update(line)
-    return digest.hexdigest()
+    return digest.hexdigest(), content.hexdigest()
 
 
 def _noise_pieces(clip: Utterance) -> Iterator[Utterance]:

@@ -13,12 +13,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from asr_recipe.data.parallel import available_cores
+
 _PARENT_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
-
-
-def available_cores() -> int:
-    """The cores that this job was given, which under Slurm or taskset are fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_pool(function: Callable[[Any], Any], jobs: Iterable[Any], parallel: bool) -> Iterator[Any]:

@@ -14,8 +14,8 @@ from lhotse.cut import Cut
 from lhotse.cut.set import deserialize_cut
 
 from asr_recipe.data.cuts import SPEED_MARK, load_samples
-from asr_recipe.data.index import Records, at_speed, id_at_speed
-from asr_recipe.data.shar import member_spans, shard_archive
+from asr_recipe.data.feeding.index import Records, at_speed, id_at_speed
+from asr_recipe.data.feeding.shar import member_spans, shard_archive
 from asr_recipe.errors import UserError, require
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, Fbank
 from asr_recipe.files import written_whole
@@ -24,7 +24,7 @@ _STORAGE_TYPES = ("lilcom_chunky", "lilcom_files", "numpy_files", "shar")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Extraction:
     """What to do with each cut of one source."""
 
     sample_rate: int
@@ -39,7 +39,7 @@ class Part:
     """Some lines of a manifest, or one whole shard."""
 
     folder: Path
-    recipe: Recipe
+    extraction: Extraction
     lines: list[bytes]
     shard: Path | None
 
@@ -92,12 +92,12 @@ def build_part(part: Part) -> int:
 
 class _PartBuilder:
     def __init__(self, part: Part, scratch: Path, files: ExitStack) -> None:
-        self.part, self.recipe = part, part.recipe
-        self.fbank = Fbank(self.recipe.sample_rate)
+        self.part, self.extraction = part, part.extraction
+        self.fbank = Fbank(self.extraction.sample_rate)
         self.writer = files.enter_context(LilcomChunkyWriter(scratch / "features.lca"))
         self.manifest: list[bytes] = []
-        self.archive = part.shard and shard_archive(part.shard, "features" if self.recipe.stored else "recording")
-        self.stores = self.recipe.stored and not self.archive
+        self.archive = part.shard and shard_archive(part.shard, "features" if self.extraction.stored else "recording")
+        self.stores = self.extraction.stored and not self.archive
         self.spans = member_spans(self.archive) if self.archive else {}
 
     def describe(self, line: bytes) -> tuple[list[int], float, bytes, bytes]:
@@ -108,30 +108,35 @@ class _PartBuilder:
             cut = {"id": mix.id, "duration": mix.duration, "supervisions": [s.to_dict() for s in mix.supervisions]}
         texts = [said["text"] for said in cut.get("supervisions", []) if said.get("text") is not None]
         try:
-            require(texts or not self.recipe.training, "no transcript")
+            require(texts or not self.extraction.training, "no transcript")
             frames, entry = self._store(cut, line, texts) if self.stores else self._locate(cut, line)
         except UserError as error:
-            frames, entry = [0] * len(self.recipe.speeds), {"error": str(error)}
+            frames, entry = [0] * len(self.extraction.speeds), {"error": str(error)}
         seconds = round(cut["duration"] * (speed_in_id(cut["id"]) or 1), 3)
         return frames, seconds, json.dumps({"id": cut["id"], **entry}).encode(), " ".join(texts).encode()
 
     def _locate(self, cut: dict[str, Any], line: bytes) -> tuple[list[int], dict[str, Any]]:
-        recipe = self.recipe
-        frames = [self.fbank.num_frames(round(cut["duration"] * recipe.sample_rate / speed)) for speed in recipe.speeds]
+        extraction = self.extraction
+        frames = [
+            self.fbank.num_frames(round(cut["duration"] * extraction.sample_rate / speed))
+            for speed in extraction.speeds
+        ]
         if not self.archive:
             require("recording" in cut or "features" not in cut, "features but no audio; set features.stored=true")
             return frames, {"cut": line.decode()}
         require(cut["id"] in self.spans, f"{self.archive}: nothing stored for this cut")
         offset, size = self.spans[cut["id"]]
-        if recipe.stored:
+        if extraction.stored:
             return [cut["features"]["num_frames"]], {"features": [[str(self.archive), f"{offset},{size}"]]}
         return frames, {"audio": [str(self.archive), offset, size]}
 
     def _store(self, cut: dict[str, Any], line: bytes, texts: list[str]) -> tuple[list[int], dict[str, Any]]:
-        rate, samples = self.recipe.sample_rate, None
+        rate, samples = self.extraction.sample_rate, None
         frames, places, lines = [], [], []
-        for speed in self.recipe.speeds:
-            carried = cut["features"] if speed == 1 and self.recipe.reuse and has_usable_features(cut, rate) else None
+        for speed in self.extraction.speeds:
+            carried = (
+                cut["features"] if speed == 1 and self.extraction.reuse and has_usable_features(cut, rate) else None
+            )
             if carried and carried["storage_type"] == "lilcom_chunky" and carried["duration"] == cut["duration"]:
                 frames.append(carried["num_frames"])
                 places.append([str(Path(carried["storage_path"]).absolute()), carried["storage_key"]])
@@ -158,7 +163,7 @@ class _PartBuilder:
             "num_frames": frames,
             "num_features": NUM_BINS,
             "frame_shift": 1 / FRAMES_PER_SECOND,
-            "sampling_rate": self.recipe.sample_rate,
+            "sampling_rate": self.extraction.sample_rate,
             "storage_type": self.writer.name,
             "storage_path": str(self.part.folder / "features.lca"),
             "storage_key": key,

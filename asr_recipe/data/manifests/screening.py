@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from asr_recipe.data.audio_checks import AudioInfo, file_state
 from asr_recipe.data.corpora.listing import BAD_LINE, BLANK_LINE, DUPLICATE, NO_AUDIO, NO_TEXT, Utterance
 from asr_recipe.data.cuts import without_speed_mark
+from asr_recipe.data.manifests.audio_checks import AudioInfo, file_state
 from asr_recipe.errors import require
 from asr_recipe.files import key_of
 

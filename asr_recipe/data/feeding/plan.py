@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from asr_recipe.data.batch import Batch, BatchReader, Request
-from asr_recipe.data.workers import prefetched
+from asr_recipe.data.feeding.batch import Batch, BatchReader, Request
+from asr_recipe.data.feeding.workers import prefetched
 from asr_recipe.errors import require
 
 log = logging.getLogger(__name__)

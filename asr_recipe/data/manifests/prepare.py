@@ -9,16 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from asr_recipe.audio import AUDIO_SUFFIXES
-from asr_recipe.data import report as reports
-from asr_recipe.data.audio_checks import check_audio_files, file_state
 from asr_recipe.data.corpora.commands import Commands
 from asr_recipe.data.corpora.config import CorpusConfig
 from asr_recipe.data.corpora.listing import Listing, files_under
 from asr_recipe.data.corpora.sources import find_corpus
 from asr_recipe.data.corpora.word_times import read_word_times
-from asr_recipe.data.cut_writer import write_cuts
+from asr_recipe.data.manifests import report as reports
+from asr_recipe.data.manifests.audio_checks import check_audio_files, file_state
+from asr_recipe.data.manifests.cut_writer import write_cuts
+from asr_recipe.data.manifests.screening import Checks, UtteranceSet, hold_out, info_of, screen
 from asr_recipe.data.prepared import PreparedCorpus
-from asr_recipe.data.screening import Checks, UtteranceSet, hold_out, info_of, screen
 from asr_recipe.errors import UserError, require
 from asr_recipe.files import build_once, content_key, key_of, read_json, write_json, write_text
 from asr_recipe.progress import progress
@@ -113,16 +113,17 @@ def _build(
         log.info("%s", line)
 
     manifests: dict[str, dict[str, str]] = {"train": {}, "dev": {}, "test": {}, "noise": {}}
-    digests = {}
+    digests, contents = {}, {}
     for each in sets:
         if each.role in manifests and (each.role != "train" or each.usable()):
             file = manifests[each.role][each.name] = f"{each.name}.jsonl.gz"
-            digests[each.name] = write_cuts(each, checks, sample_rate, folder / file)
+            digests[file], contents[each.name] = write_cuts(each, checks, sample_rate, folder / file)
     for name, shar in listing.shar_folders.items():
-        manifests["train"][name], digests[name] = str(shar), _input_key(shar)
+        manifests["train"][name] = str(shar)
+        digests[str(shar)] = contents[name] = _input_key(shar)
     # Keyed by contents alone, so that touching or restoring a file does not make it another experiment.
-    key = key_of(sample_rate, digests)
-    facts = {"key": key, "sample_rate": sample_rate, "missing_parts": missing, "warnings": reports.warnings(report)}
+    keys = {"digests": digests, "training_key": key_of(sample_rate, [contents[name] for name in manifests["train"]])}
+    facts = keys | {"sample_rate": sample_rate, "missing_parts": missing, "warnings": reports.warnings(report)}
     write_json(folder / "corpus.json", facts | manifests)
 
 
@@ -157,7 +158,7 @@ def _load(folder: Path) -> PreparedCorpus:
         {name: folder / file for name, file in stored[role].items()} for role in ("train", "dev", "test", "noise")
     )
     return PreparedCorpus(
-        key=stored["key"],
+        key=key_of(stored["sample_rate"], stored["digests"]),
         folder=folder,
         sample_rate=stored["sample_rate"],
         train=[train[name] for name in sorted(train, key=lambda name: (len(name), name))],  # train-2 before train-10
@@ -165,4 +166,6 @@ def _load(folder: Path) -> PreparedCorpus:
         test=test,
         noise=noise.get("noise"),
         missing_parts=stored["missing_parts"],
+        digests={folder / file: digest for file, digest in stored["digests"].items()},
+        training_key=stored["training_key"],
     )

@@ -6,15 +6,15 @@ import json
 import logging
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
 from asr_recipe.data.cuts import load_samples
-from asr_recipe.data.extraction import (
+from asr_recipe.data.feeding.extraction import (
+    Extraction,
     Part,
-    Recipe,
     build_part,
     carried_features,
     features_of,
@@ -22,10 +22,10 @@ from asr_recipe.data.extraction import (
     lhotse_cut,
     speed_in_id,
 )
-from asr_recipe.data.index import Index, Records
+from asr_recipe.data.feeding.index import Index, Records
+from asr_recipe.data.feeding.shar import shard_archive, shard_manifests
+from asr_recipe.data.feeding.workers import in_pool
 from asr_recipe.data.prepared import PreparedCorpus
-from asr_recipe.data.shar import shard_archive, shard_manifests
-from asr_recipe.data.workers import in_pool
 from asr_recipe.errors import UserError
 from asr_recipe.features import Fbank, check_sample_rate
 from asr_recipe.files import build_once, key_of, remove, write_json
@@ -33,6 +33,7 @@ from asr_recipe.progress import progress
 
 log = logging.getLogger(__name__)
 
+FORMAT = 1  # raised when the same manifest would give other features
 PART_CUTS = 500  # the unit of work that an interruption can cost, when features are computed
 POOL_PARTS = 4  # fewer parts than this are done before a pool would have started
 
@@ -51,8 +52,6 @@ class FeatureConfig:
 class PreparedFeatures:
     """What stage 2 hands to training. With stored features, each index's folder has a lhotse `cuts.jsonl.gz`."""
 
-    key: str
-    folder: Path
     sample_rate: int
     stored: bool  # whether the indexes give features or samples
     train: list[Index]
@@ -67,23 +66,25 @@ def prepare_features(
     stored = config.stored and not any(_streams_audio(source, rate, speeds) for source in corpus.train)
     if stored != config.stored:
         log.info("Features: the Shar shards are read as audio, so features are computed in each step")
-    key = key_of("features-1", corpus.key, rate, stored, speeds)
-    folder = (work_dir / "data" / f"features-{key}").absolute()
+    folder = (work_dir / "data" / "features").absolute()
     built = []
 
-    def index(name: str, source: Path, training: bool = False, may_fail: bool = False) -> Index:
+    def index(role: str, source: Path, may_fail: bool = False) -> Index:
+        wanted = Extraction(rate, speeds if role == "train" else [1.0], stored, False, role == "train")
+        name = f"{role}-{key_of(FORMAT, corpus.digests[source], asdict(wanted))}"
+
         def build(scratch: Path) -> None:
-            _build_index(source, Recipe(rate, speeds if training else [1.0], stored, False, training), scratch)
+            _build_index(source, wanted, scratch)
             _report_failures(Index(scratch), may_fail)
 
         built.append(build_once(folder / name / "index", build))
         return Index(folder / name / "index")
 
-    train = [index(f"train-{number}", source, training=True) for number, source in enumerate(corpus.train)]
-    dev = {name: index(f"dev-{n}", source, may_fail=True) for n, (name, source) in enumerate(corpus.dev.items())}
+    train = [index("train", source) for source in corpus.train]
+    dev = {name: index("dev", source, may_fail=True) for name, source in corpus.dev.items()}
     noise = index("noise", corpus.noise) if corpus.noise else None
     log.info("Features %s: %s", "ready" if any(built) else "already done", folder)
-    return PreparedFeatures(key, folder, rate, stored, train, dev, noise)
+    return PreparedFeatures(rate, stored, train, dev, noise)
 
 
 def _lines(manifest: Path) -> Iterator[bytes]:
@@ -134,7 +135,7 @@ def _same_features(line: bytes, sample_rate: int) -> bool:
     return frames > 0 and float(np.abs(ours[:frames] - theirs[:frames]).mean()) < 0.1
 
 
-def _build_index(source: Path, wanted: Recipe, folder: Path) -> None:
+def _build_index(source: Path, wanted: Extraction, folder: Path) -> None:
     """Build the parts that an earlier run has not, beside `folder`, and join their descriptions in it."""
     shards = shard_manifests(source) if source.is_dir() else []
     count, perturbed = _survey(shards or [source])
@@ -146,9 +147,9 @@ def _build_index(source: Path, wanted: Recipe, folder: Path) -> None:
     if speeds != [1.0] and (perturbed or (reuse and (shards or not first.get("recording")))):
         log.info("%s: no speed-perturbed copies are made, as it has %s", source, "some" if perturbed else "no audio")
         speeds = [1.0]
-    recipe = Recipe(wanted.sample_rate, speeds, wanted.stored, reuse, wanted.training)
+    extraction = Extraction(wanted.sample_rate, speeds, wanted.stored, reuse, wanted.training)
 
-    size = PART_CUTS if recipe.stored and not (reuse and speeds == [1.0]) else 20 * PART_CUTS
+    size = PART_CUTS if extraction.stored and not (reuse and speeds == [1.0]) else 20 * PART_CUTS
     parts: list[Path] = []
 
     def jobs() -> Iterator[Part]:
@@ -156,7 +157,7 @@ def _build_index(source: Path, wanted: Recipe, folder: Path) -> None:
             lines = _lines(manifest)
             while block := list(itertools.islice(lines, None if shards else size)):
                 parts.append(folder.parent / "parts" / f"{len(parts):06d}")
-                yield Part(parts[-1], recipe, block, manifest if shards else None)
+                yield Part(parts[-1], extraction, block, manifest if shards else None)
 
     for leftover in [*folder.parent.glob("parts/.partial-*"), *folder.parent.glob(".partial-*")]:
         if leftover != folder:
@@ -165,8 +166,10 @@ def _build_index(source: Path, wanted: Recipe, folder: Path) -> None:
         for done in in_pool(build_part, jobs(), parallel=count >= POOL_PARTS * size):
             bar.update(done)
     _join_parts(parts, folder, len(speeds), sharded=bool(shards))
-    write_json(folder / "settings.json", {"source": str(source), "sample_rate": recipe.sample_rate, "speeds": speeds})
-    if recipe.stored and not shards:
+    write_json(
+        folder / "settings.json", {"source": str(source), "sample_rate": extraction.sample_rate, "speeds": speeds}
+    )
+    if extraction.stored and not shards:
         with (folder / "cuts.jsonl.gz").open("wb") as file:  # gzip files can be joined as they are
             file.writelines((part / "cuts.jsonl.gz").read_bytes() for part in parts)
 

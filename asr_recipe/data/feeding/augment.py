@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from asr_recipe.data.batch import Batch
+from asr_recipe.data.feeding.batch import Batch
 from asr_recipe.errors import require, require_not_negative
 from asr_recipe.features import NUM_BINS, PADDING, Fbank, length_mask
 

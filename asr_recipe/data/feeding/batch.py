@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from asr_recipe.data.extraction import features_of
-from asr_recipe.data.index import Index, Records
+from asr_recipe.data.feeding.extraction import features_of
+from asr_recipe.data.feeding.index import Index, Records
 from asr_recipe.errors import UserError
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, PADDING, Fbank
 

@@ -11,14 +11,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from asr_recipe.data.augment import AugmentConfig
-from asr_recipe.data.batch import Batch, BatchReader, Example, collate, load_or_note, no_audio
-from asr_recipe.data.extraction import features_of
-from asr_recipe.data.feature_store import PreparedFeatures
-from asr_recipe.data.index import Index, Records
-from asr_recipe.data.plan import BatchPlan, Source
+from asr_recipe.data.feeding.augment import AugmentConfig
+from asr_recipe.data.feeding.batch import Batch, BatchReader, Example, collate, load_or_note, no_audio
+from asr_recipe.data.feeding.extraction import features_of
+from asr_recipe.data.feeding.feature_store import PreparedFeatures
+from asr_recipe.data.feeding.index import Index, Records
+from asr_recipe.data.feeding.plan import BatchPlan, Source
+from asr_recipe.data.feeding.workers import in_pool
+from asr_recipe.data.parallel import available_cores
 from asr_recipe.data.prepared import PreparedCorpus
-from asr_recipe.data.workers import available_cores, in_pool
 from asr_recipe.errors import require, require_not_negative, require_positive
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, Fbank
 from asr_recipe.files import build_once, key_of
@@ -72,7 +73,9 @@ class TrainingSet:
             f"data.weights={loader.weights} needs one weight for each of the {len(corpus.train)} training sources",
         )
         self._features, self._loader, self._augment = features, loader, augment
-        text_key = key_of(features.key, tokenizer.key, asdict(tokenizer.policy))
+        text_key = key_of(
+            [index.folder.parent.name for index in features.train], tokenizer.key, asdict(tokenizer.policy)
+        )
         folder = work_dir / "data" / f"training-{text_key}"
         self._tokens = [_tokenized(index, tokenizer, folder / f"tokens-{n}") for n, index in enumerate(features.train)]
         counts = [(np.diff(tokens.offsets) // 4).astype(np.int32) for tokens in self._tokens]
@@ -89,7 +92,7 @@ class TrainingSet:
                 log.info("%s: %.3g passes in each epoch", index.source, times)
         self._sources = list(map(Source, frames, counts, [index.shards for index in features.train], passes))
         self.epoch_seconds = float(seconds.sum())
-        self.key = key_of(text_key, selection_key, passes.tolist())
+        self.key = key_of(corpus.training_key, selection_key, passes.tolist())
 
     def feature_statistics(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Each bin's mean and standard deviation, [80] each, over a fixed sample. No deviation is near 0."""

@@ -1,0 +1,1 @@
+"""Stage 2, and the batches that training reads."""

@@ -1,0 +1,1 @@
+"""Stage 1: check every utterance, write the manifests, and report."""

@@ -1,0 +1,68 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from asr_recipe.model import gradients
+from asr_recipe.model.blocks import swoosh_l, swoosh_r
+from asr_recipe.model.regulariser import Regulariser
+
+BALANCERS = ["balancer_layer", "balancer_hidden", "balancer_conv2d", "balancer_decoder"]
+WHITENS = ["whiten_one_group", "whiten_four_groups", "whiten_below_limit"]
+t = torch.tensor
+
+
+@pytest.fixture(scope="module")
+def stored(reference):
+    return load_file(reference / "training/regularisers.safetensors")
+
+
+def gradient(case, x, grad, valid):
+    x = x.clone().requires_grad_()
+    if case["kind"] == "balancer":
+        limits = t([case[name] for name in ("min_positive", "max_positive", "min_abs", "max_abs")])
+        y = gradients.corrected(x, gradients.balance, valid, limits, t(case["grad_scale"]))
+    elif case["kind"] == "whiten":
+        settings = valid, t(case["whitening_limit"]), t(case["grad_scale"])
+        y = gradients.corrected(x.unflatten(-1, (case["num_groups"], -1)), gradients.whiten, *settings).flatten(-2)
+    elif case["kind"] == "limit":
+        y = gradients.corrected(x, gradients.keep_within, t([case["min"], case["max"]]), t(True))
+    else:
+        y = gradients.corrected(x, gradients.penalise_large, valid, t(case["limit"]), t(case["penalty"]))
+    assert torch.equal(y, x)
+    return torch.autograd.grad(y, x, grad)[0]
+
+
+@pytest.mark.parametrize("name", [*BALANCERS, *WHITENS, "limit_param_value", "score_penalty"])
+@pytest.mark.parametrize("padding", [0, 3])
+def test_gradients_equal_icefalls_whatever_the_padding(reference, stored, name, padding):
+    case = json.loads((reference / "training/regularisers.json").read_text())[name]
+    x, grad, expected = (
+        stored[f"{name}.{key}"].movedim(case.get("channel_dim", -1), -1) for key in ("x", "grad_out", "grad_in")
+    )
+    extra = torch.zeros(padding, *x.shape[1:])
+    valid = (torch.arange(len(x) + padding) < len(x)).view(-1, *[1] * (x.ndim - 1))
+    actual = gradient(case, torch.cat([x, extra + 50]), torch.cat([grad, extra]), valid)
+    assert ((actual[: len(x)] - expected).abs() <= 1e-5 * expected.abs().clamp(min=1)).all()
+    assert not actual[len(x) :].any()
+
+
+@pytest.mark.parametrize(("name", "function"), [("l", swoosh_l), ("r", swoosh_r)])
+def test_swoosh(stored, name, function):
+    x = stored["swoosh.x"].clone().requires_grad_()
+    y = function(x)
+    torch.testing.assert_close(y, stored[f"swoosh.{name}"], atol=1e-5, rtol=1e-5)
+    assert torch.equal(function(x.detach()), y)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], stored[f"swoosh.{name}_deriv"], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("count", "rate"), [(0, 0.2), (2000, 0.125), (4000, 0.05), (10000, 0.025), (1e6, 0)])
+def test_schedules_interpolate_and_set_the_rate_of_dropping(count, rate):
+    regulariser, schedule = Regulariser(t(float(count))), ((0, 0.2), (4000, 0.05), (16000, 0))
+    assert regulariser.value(schedule).item() == pytest.approx(rate, abs=1e-6)
+    torch.manual_seed(0)
+    dropped = regulariser.dropout(torch.ones(200, 3, 100), schedule)
+    assert (dropped == 0).float().mean().item() == pytest.approx(rate, abs=0.01)
+    assert dropped.mean().item() == pytest.approx(1, abs=0.02)
+    assert torch.equal(dropped[:, 0], dropped[:, 2])
