@@ -138,9 +138,10 @@ def _has(weights: Weights, prefix: str) -> bool:
 
 def _numbers(options: dict[str, Any], name: str, length: int) -> list[int]:
     """An option given as a number, a list, a truth value or icefall's comma-separated string."""
-    words = str(options[name]).lower().replace("true", "1").replace("false", "0").strip("[]()").split(",")
+    words = str(options[name]).lower().replace("true", "1").replace("false", "0").split(",")
+    words = [word.strip("[]()' ").removesuffix(".0") for word in words]
     require(
-        len(words) in (1, length) and all(word.strip().isdecimal() for word in words),
+        len(words) in (1, length) and all(word.isdecimal() for word in words),
         f"the option {name} is {options[name]!r}, but this checkpoint needs {length} whole number(s) there",
     )
     return [int(word) for word in words] * (length // len(words))

@@ -141,7 +141,9 @@ def test_unusual_heads_must_be_told(reference):
         import_icefall(source / "pretrained.pt", source / "tokens.txt")
 
 
-@pytest.mark.parametrize("config", [{"num_heads": "4"}, {"--num-heads": [4], "causal": "False"}, {"pos_head_dim": 2}])
+@pytest.mark.parametrize(
+    "config", [{"num_heads": "4"}, {"--num-heads": ["4"], "causal": "False"}, {"pos_head_dim": 2.0}]
+)
 def test_a_config_tells_the_heads(small, config):
     weights, load = small
     assert load({"model": weights}, config).model.config.encoder.heads == [4]
