@@ -94,7 +94,8 @@ def _write(model: AsrModel, graph: Graph, folder: Path) -> None:
 def _write_tokens(tokenizer: Tokenizer, path: Path) -> None:
     tokenizer.write_tokens(path)
     # When the largest byte is 0xC6, as with Azerbaijani's Ə, the runtime guesses byte-level BPE and garbles the text.
-    if max(b"".join(piece.removeprefix(WORD_MARK).encode() for piece in tokenizer.pieces)) == 0xC6:
+    largest = max(b"".join(piece.removeprefix(WORD_MARK).encode() for piece in tokenizer.pieces))
+    if largest == 0xC6 and not tokenizer.is_byte_level:
         with path.open("a", encoding="utf-8") as file:
             file.write(f"#⁇ {tokenizer.size}\n")  # a larger byte, under an id that the model never outputs
 

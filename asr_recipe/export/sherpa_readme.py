@@ -72,7 +72,9 @@ def readme(folder: ModelFolder, chunking: Chunking | None) -> str:
     if not config.transducer:
         return page
     chinese = any(map(is_cjk, folder.tokenizer.alphabet))
-    options = _HOTWORD_OPTIONS.format(unit="cjkchar+bpe" if chinese else "bpe")
+    options = _HOTWORD_OPTIONS.format(
+        unit="bbpe" if folder.tokenizer.is_byte_level else "cjkchar+bpe" if chinese else "bpe"
+    )
     limit = "\nIt cannot use a phrase with a Chinese character that is not in `tokens.txt`." if chinese else ""
     page += _HOTWORDS.format(limit=limit, create=_TRANSDUCER.format(kind=kind, rate=rate, more=options))
     return page + _CTC.format(create=ctc) if config.ctc else page

@@ -10,6 +10,7 @@ from sentencepiece import SentencePieceProcessor
 
 from asr_recipe.errors import UserError, require
 from asr_recipe.files import read_text, write_text, written_whole
+from asr_recipe.text import byte_level
 from asr_recipe.text.policy import WORD, TextConfig, is_cjk, join_words, split_words
 
 WORD_MARK = "▁"
@@ -34,6 +35,10 @@ class Tokenizer:
         self._longest_piece = max(map(len, self._text_ids), default=1)
         self._model_marks_start = model is not None and model.normalize("A").startswith(WORD_MARK)
         self.alphabet = frozenset("".join(self._text_ids))  # the characters that have pieces
+        self.is_byte_level = byte_level.is_byte_level(self.alphabet)
+        if self.is_byte_level:
+            for piece, i in self._text_ids.items():
+                self._spellings[i] = byte_level.from_letters(piece.replace(WORD_MARK, " "))
         self.has_byte_fallback = len(self._byte_ids) == 256
         self.policy = policy or self.implied_policy()
         self.key = hashlib.sha256(self._file_content()).hexdigest()[:12]
@@ -50,20 +55,18 @@ class Tokenizer:
             "a vocabulary, or train yours with user_defined_symbols=<blk>,<sos/eos> unk_id=2 bos_id=-1 eos_id=-1",
         )
         require(any(piece.lower() == "<unk>" for piece in pieces), f"{path}: the vocabulary has no <unk> piece")
-        tokenizer = cls(pieces, policy, model)
-        require(
-            not _is_byte_level_bpe(tokenizer.alphabet),
-            f"{path}: this is icefall's byte-level BPE (bbpe), which is not supported. "
-            "Word pieces, characters and sentencepiece's byte fallback are",
-        )
-        return tokenizer
+        return cls(pieces, policy, model)
 
     def implied_policy(self) -> TextConfig:
         """The text policy that the vocabulary was evidently made with."""
-        letters = "".join(self._text_ids)
+        letters = "".join(self._spellings[i].decode(errors="ignore") for i in self._text_ids.values())
         upper, lower = sum(map(str.isupper, letters)), sum(map(str.islower, letters))
         case = "upper" if lower <= upper / 50 else "lower" if upper <= lower / 50 else "keep"
         return TextConfig(case, "keep" if self.alphabet & set("?!。？！，") else "remove")
+
+    def has(self, character: str) -> bool:
+        """Whether its pieces spell this character, without byte fallback."""
+        return self.alphabet.issuperset(byte_level.to_letters(character) if self.is_byte_level else character)
 
     def with_pieces(self, pieces: list[str]) -> "Tokenizer":
         """The same vocabulary with more tokens at its end."""
@@ -81,6 +84,8 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Normalise `text` and spell it."""
         text = self.policy.normalise(text)
+        if self.is_byte_level:  # there every CJK character starts a word
+            text = byte_level.to_letters(" ".join(split_words(text)))
         if self._model is None:
             return self._longest_match(mark_words(text).replace(" ", WORD_MARK))
         ids = self._model.encode(text if self._model_marks_start else mark_words(text))
@@ -185,9 +190,3 @@ def _read_symbol_table(path: Path) -> list[str]:
     while len(pieces) > 1 and re.fullmatch(r"#\d+", pieces[-1]):  # the lexicon's marks, which no model outputs
         pieces.pop()
     return pieces
-
-
-def _is_byte_level_bpe(alphabet: frozenset[str]) -> bool:
-    """That scheme shows bytes as extended Latin letters, and uses more of them than any language does."""
-    extended = [character for character in alphabet if character > "\xff" and character not in (WORD_MARK, "⁇")]
-    return len(extended) >= 48 and max(extended).encode()[0] == 0xC6

@@ -11,6 +11,7 @@ from pathlib import Path
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from asr_recipe.errors import UserError, require, require_choice, require_positive
+from asr_recipe.text.byte_level import to_letters
 from asr_recipe.text.policy import TextConfig, is_cjk
 from asr_recipe.text.tokenizer import Tokenizer, mark_words
 
@@ -66,9 +67,12 @@ def train_tokenizer(texts: Iterable[str], config: VocabConfig, policy: TextConfi
 
 def extended(tokenizer: Tokenizer, texts: Iterable[str]) -> Tokenizer:
     """`tokenizer` with a token added for each character of the raw `texts` that it would turn into <unk>."""
-    characters = _count_characters(map(tokenizer.policy.normalise, texts)).keys() - tokenizer.alphabet - {" "}
+    characters = _count_characters(map(tokenizer.policy.normalise, texts)).keys() - {" "}
+    if tokenizer.is_byte_level:
+        characters = set(to_letters("".join(characters)))
     # A letter that it has in the other case is a wrong text.case, which `check_coverage` explains.
-    missing = sorted(c for c in characters if c.swapcase() not in tokenizer.alphabet)
+    characters -= tokenizer.alphabet
+    missing = sorted(c for c in characters if tokenizer.is_byte_level or not tokenizer.has(c.swapcase()))
     return tokenizer.with_pieces(missing) if missing and not tokenizer.has_byte_fallback else tokenizer
 
 
@@ -76,7 +80,7 @@ def check_coverage(tokenizer: Tokenizer, texts: Iterable[str], name: str) -> Non
     """Refuse an existing tokenizer, called `name` in messages, that cannot spell the raw `texts` under its policy."""
     counts = _count_characters(map(tokenizer.policy.normalise, texts))
     del counts[" "]
-    unknown = Counter({c: count for c, count in counts.items() if c not in tokenizer.alphabet})
+    unknown = Counter({c: count for c, count in counts.items() if not tokenizer.has(c)})
     if tokenizer.has_byte_fallback:  # bytes spell anything, but text in the wrong case would use nothing else
         unknown = Counter({c: count for c, count in unknown.items() if c.swapcase() in tokenizer.alphabet})
     if not unknown:

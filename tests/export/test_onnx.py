@@ -16,6 +16,7 @@ from asr_recipe.export.onnx import export_onnx
 from asr_recipe.export.onnx_check import OnnxFile
 from asr_recipe.features import PADDING, length_mask
 from asr_recipe.model.streaming import Chunking
+from asr_recipe.text import byte_level
 from tests.export.models import LETTERS, MARKS, make_responsive, preset, random_folder, small_config
 from tests.export.sherpa import our_transcripts, sherpa_recognizer, sherpa_results, sherpa_transcripts
 
@@ -135,6 +136,17 @@ def test_a_chinese_character_spelled_in_bytes(tmp_path, waveforms, monkeypatch, 
     assert our_transcripts(Recognizer(folder), waveforms[:1]) == ["你鑫好"]
     (tmp_path / "hotwords.txt").write_text("你好 OK\n")
     assert run_readme(tmp_path, waveforms[0], 16000, monkeypatch, capsys) == ["你鑫好"] * 2
+
+
+def test_sherpa_reads_byte_level_bpe_as_we_do(tmp_path, waveforms, monkeypatch, capsys):
+    """Its decoder is the independent check of our table: these bytes lie on both sides of every gap in it."""
+    said = byte_level.to_letters(bytes.fromhex("e59091 e69b9c e9a3a4 d8a8 d98a 41").decode())
+    folder = reciting([*MARKS, "▁", *byte_level.LETTERS[33:]], said)
+    export_onnx(folder, tmp_path)
+    (tmp_path / "hotwords.txt").write_text("你好\n")
+    (ours,) = our_transcripts(Recognizer(folder), waveforms[-1:])
+    assert byte_level.to_letters(ours) == said
+    assert run_readme(tmp_path, waveforms[-1], 16000, monkeypatch, capsys) == [ours] * 2
 
 
 def test_letters_that_sherpa_could_take_for_byte_level_bpe(tmp_path, waveforms):

@@ -97,18 +97,19 @@ def test_t1_one_ranks_bad_gradient_skips_the_step_and_fifty_stop_the_run(experim
 
 
 def test_t4_two_ranks_give_the_update_of_one_and_count_each_utterance_once(experiment, capsys):
-    one, two, settings = experiment("one"), experiment("two"), ["train.step_seconds=20", "train.batch_seconds=10"]
+    one, two, settings = experiment("one"), experiment("two"), ["train.step_seconds=24", "train.batch_seconds=12"]
     assert one.run(*settings, "train.stop_at=4") == 0
     assert two.start(*settings, "train.stop_at=4", "--nproc", "2", "--stop-stage", "6").wait() == 0, two.log
-    assert two.checkpoint.progress.batches_per_epoch % 2 == 1
+    assert two.checkpoint.progress.batches_per_epoch == 5
     torch.testing.assert_close(two.weights(), one.weights(), atol=1e-6, rtol=1e-5)
     assert read_metrics(two.folder)[-1]["dev/utterances"] == 1
     assert json.loads((two.folder / "results.json").read_text())["test"]["greedy"]["utterances"] == 3
 
     # On with one process and smaller batches: the run still ends after its three epochs.
-    assert two.run("train.step_seconds=20", "train.batch_seconds=5") == 0
+    assert two.run("train.step_seconds=24", "train.batch_seconds=5") == 0
     assert "resumed from step 4" in capsys.readouterr().err
-    assert two.checkpoint.progress.epochs == pytest.approx(3.2, abs=0.25)
+    progress = two.checkpoint.progress
+    assert 3 <= progress.epochs < 3 + progress.batches_per_step / progress.batches_per_epoch
 
 
 def test_a_second_writer_is_refused_and_a_stuck_rank_ends_the_job(experiment, capsys):

@@ -5,6 +5,7 @@ import pytest
 import sentencepiece
 
 from asr_recipe.errors import UserError
+from asr_recipe.text.byte_level import LETTERS, to_letters
 from asr_recipe.text.policy import TextConfig, split_words
 from asr_recipe.text.tokenizer import Tokenizer
 
@@ -100,10 +101,14 @@ def test_pieces_imply_a_policy(tmp_path, pieces, policy):
     assert from_symbols(tmp_path, [*RESERVED, *BYTES, *pieces]).policy == policy
 
 
-def test_byte_level_bpe_is_refused_but_hausa_is_not(tmp_path):
-    with pytest.raises(UserError, match="bbpe"):
-        from_symbols(tmp_path, [*RESERVED, "▁", *map(chr, range(0x120, 0x1A0))])
-    assert from_symbols(tmp_path, [*RESERVED, *"▁ABƁƊƘƳ"]).size == 10
+def test_byte_level_bpe_is_recognised_but_hausa_is_not(tmp_path):
+    tokenizer = from_symbols(tmp_path, [*RESERVED, "▁", "▁OK", f"▁{to_letters('你')}", *LETTERS[33:97], *LETTERS[128:]])
+    ids = tokenizer.encode("ok你鑫")
+    assert (len(ids), tokenizer.decode(ids), tokenizer.policy.case) == (1 + 1 + 4, "OK你鑫", "upper")
+    assert [word for word, _, _ in tokenizer.word_spans(ids)] == ["OK", "你", "鑫"]
+    assert tokenizer.decode(ids[: tokenizer.partial_length(ids[:-1])]) == "OK你"
+    hausa = from_symbols(tmp_path, [*RESERVED, *"▁ABƁƊƘƳ"])
+    assert hausa.decode(hausa.encode("ɓaƙa")) == "ƁAƘA"
 
 
 @pytest.mark.parametrize(
