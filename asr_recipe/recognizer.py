@@ -111,7 +111,11 @@ class Recognizer:
         if self.tokenizer.unk_id in tokens:
             word = next(word for word in text.split() if self.tokenizer.unk_id in self.tokenizer.encode(word))
             raise UserError(f"the model's vocabulary cannot spell {word!r}; write it as it is spoken")
-        search = (TransducerAlignment if isinstance(scorer, TransducerScorer) else CtcAlignment)(scorer, tokens)
+        search = (
+            TransducerAlignment(scorer, tokens)
+            if isinstance(scorer, TransducerScorer)
+            else CtcAlignment(scorer, tokens)
+        )
         state, hypotheses = search.start(1), [[Hypothesis()] * search.width]
         for piece in self._pieces(audio, channel):
             [frames] = decoder.encode([self._features(piece)])

@@ -26,7 +26,7 @@ OPTIONS = {
     "hotword_weight": (float, "X", "reward for each token of a phrase (default: 1)"),
     "lm": (str, "FILE.arpa", "n-gram model over the model's pieces; see train-lm"),
     "lm_weight": (float, "X", "its weight (default: 0.15, or 0.5 with CTC)"),
-    "lm_bonus": (float, "X", "reward for each token, against its cost (default: 3.5 times the weight)"),
+    "lm_bonus": (float, "X", "reward for each token, against its cost (default: 4 times the weight)"),
     "blank_penalty": (float, "X", "above 0 gives fewer deletions and more insertions (default: 0)"),
     "max_symbols_per_frame": (int, "N", "for greedy search (default: 1)"),
     "chunk_size": (int, "N", "of a causal model, in 20 ms frames; -1 is full context (default: 16)"),
@@ -54,6 +54,7 @@ def transcribe(args: Namespace) -> int:
 
     recognizer = Recognizer.load(args.model, args.device)
     options = {name: getattr(args, name) for name in OPTIONS}
+    outcomes: Iterator[tuple[str, Result | UserError]]
     if args.streaming:
         outcomes = ((path, result) for path in paths for result in _streamed(recognizer, path, args, options))
     else:
@@ -177,4 +178,4 @@ def _print(result: "Result", path: str, name: str, args: Namespace, labelled: bo
         output = formats.as_srt(result)
     else:
         output = f"{path}\t{result.text}\n" if labelled else f"{result.text}\n"
-    print(output, end="", flush=True)
+    print(output.encode(errors="backslashreplace").decode(), end="", flush=True)  # a file's name may not be UTF-8

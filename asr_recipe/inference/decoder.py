@@ -17,7 +17,7 @@ from asr_recipe.text.tokenizer import Tokenizer
 TAIL_FRAMES = 30  # of padding after a causal model's input, in which it emits the last word
 # Seconds in a batch, padding included. A CPU is fastest when the encoder's tensors fit its caches. A search is a
 # loop of small steps, so it wants many more rows on any device.
-ENCODER_SECONDS = {"cpu": 20, "accelerator": 1000}
+ENCODER_SECONDS = {"cpu": 10, "accelerator": 1000}
 SEARCH_SECONDS = {"cpu": 600, "accelerator": 8000}
 
 
@@ -27,8 +27,9 @@ class Decoder:
     def __init__(self, model: AsrModel, tokenizer: Tokenizer, options: DecodeOptions, streaming: bool = False) -> None:
         self.model, self.tokenizer, self.options = model, tokenizer, options
         self.chunking = options.chunking(model, streaming)
-        self.search = options.search(model, tokenizer)
-        self.device, self.frame_seconds = self.search.scorer.device, model.encoder.frame_seconds
+        self.device, self.frame_seconds = next(model.parameters()).device, model.encoder.frame_seconds
+        with torch.autocast(self.device.type, enabled=False):  # a caller's autocast is for the encoder alone
+            self.search = options.search(model, tokenizer)
         kind = "cpu" if self.device.type == "cpu" else "accelerator"
         self.encoder_seconds, self.search_seconds = ENCODER_SECONDS[kind], SEARCH_SECONDS[kind]
 

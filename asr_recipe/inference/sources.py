@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from io import BufferedIOBase
 from typing import Any
 
 import numpy as np
@@ -47,8 +46,8 @@ def checked(samples: Any, name: str = "samples") -> np.ndarray:
     return samples
 
 
-def pcm_blocks(source: BufferedIOBase) -> Iterator[np.ndarray]:
-    """Raw 16-bit little-endian mono samples, as they arrive. Ctrl-C ends them, as it ends a microphone's."""
+def pcm_blocks(source: Any) -> Iterator[np.ndarray]:
+    """Raw 16-bit little-endian mono samples from a binary file, as they arrive. Ctrl-C ends them."""
     with suppress(KeyboardInterrupt):
         data = source.read(4)
         require(

@@ -45,7 +45,7 @@ class Windows:
         if self.position == 0:
             samples = np.pad(samples, (self.fbank.lead, 0), mode="symmetric")
         if len(samples) < self.span:
-            samples = np.pad(samples, (0, self.span - len(samples)), mode="symmetric")
+            samples = np.pad(samples, (0, self.span), mode="symmetric")  # later windows need the same mirror image
         real = self.fbank.num_frames(self.received) - self.position
         self.packets, self.position = [samples[self.step * self.fbank.shift :]], self.position + self.step
         return samples[: self.span], real
@@ -190,7 +190,7 @@ def _packed_rows(state: State) -> list[dict[torch.dtype, Tensor]]:
 
 
 def _unpacked(rows: list[dict[torch.dtype, Tensor]], layout: dict[str, tuple[torch.dtype, torch.Size]]) -> State:
-    state = {}
+    state: State = {}
     for dtype in rows[0]:
         shapes = {name: shape for name, (kind, shape) in layout.items() if kind == dtype}
         parts = torch.stack([row[dtype] for row in rows]).split([shape.numel() for shape in shapes.values()], dim=1)

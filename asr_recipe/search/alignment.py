@@ -11,7 +11,7 @@ from torch import Tensor
 from asr_recipe.model.heads import BLANK
 from asr_recipe.model.streaming import State
 from asr_recipe.search.base import Search, Step
-from asr_recipe.search.scorers import CtcScorer, Scorer, TransducerScorer
+from asr_recipe.search.scorers import Scorer, TransducerScorer
 
 BAND = 512  # places in the transcript that are kept at once; a clip has fewer, so it is aligned exactly
 
@@ -64,7 +64,7 @@ class TransducerAlignment(Alignment):
 
 
 class CtcAlignment(Alignment):
-    def __init__(self, scorer: CtcScorer, tokens: list[int]) -> None:
+    def __init__(self, scorer: Scorer, tokens: list[int]) -> None:
         super().__init__(scorer, [BLANK, *(symbol for token in tokens for symbol in (token, BLANK))], ends=2)
         self.choices = F.pad(self.symbols, (0, 2), value=BLANK).unfold(0, 3, 1)
         self.forbidden = F.pad(self.choices[:, 2:] == self.choices[:, :1], (2, 0))  # skips go between unlike tokens

@@ -112,9 +112,9 @@ class Search(ABC):
             tokens[t], log_probs[t] = tokens[t][rows, slots], log_probs[t][rows, slots]
             slots += moved[0][t][rows, slots]
 
-        row, slot, t = np.nonzero(tokens.transpose(1, 2, 0) != BLANK)
-        frames = t // self.steps_per_frame + np.asarray(offsets)[row]
-        emissions = list(zip(tokens[t, row, slot].tolist(), frames.tolist(), log_probs[t, row, slot].tolist()))
+        row, slot, step = np.nonzero(tokens.transpose(1, 2, 0) != BLANK)
+        frames = step // self.steps_per_frame + np.asarray(offsets)[row]
+        emissions = list(zip(tokens[step, row, slot].tolist(), frames.tolist(), log_probs[step, row, slot].tolist()))
         ends = np.bincount(row * self.width + slot, minlength=slots.size).cumsum().tolist()
         runs = (emissions[start:end] for start, end in zip([0, *ends], ends))
         extended = [

@@ -51,10 +51,11 @@ def _compiled(
 
 def hotword_automaton(phrases: dict[Phrase, float], vocab_size: int, device: torch.device) -> Automaton:
     """Over a whole utterance, each occurrence of a phrase earns its weight for each of its tokens."""
-    advance: dict[Phrase, float] = {}  # paid early for a prefix, so that it stays in the beam
+    # A prefix is paid in advance, to keep it in the beam. Paying for a first token too would crowd other words out.
+    advance: dict[Phrase, float] = {}
     for phrase, weight in phrases.items():
         for length in range(1, len(phrase)):
-            advance[phrase[:length]] = max(advance.get(phrase[:length], 0.0), weight * length)
+            advance[phrase[:length]] = max(advance.get(phrase[:length], 0.0), weight * (length - 1))
     states = {prefix: state for state, prefix in enumerate([(), *sorted(advance.keys() | phrases.keys(), key=len)])}
 
     arcs = {(ROOT, token): (0.0, ROOT) for token in range(vocab_size)}

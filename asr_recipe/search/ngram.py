@@ -10,7 +10,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from kaldingram.cli import main as kaldingram
 
 from asr_recipe.errors import UserError, require
 from asr_recipe.files import read_text, written_whole
@@ -18,11 +17,14 @@ from asr_recipe.search.automaton import END, ROOT, Automaton
 from asr_recipe.text.tokenizer import Tokenizer
 
 START = -1  # stands for <s>, which begins contexts and is never predicted
+NEVER = -99 * math.log(10)  # ARPA's way to write the logarithm of 0
 NGrams = dict[tuple[int, ...], tuple[float, float]]  # tokens to natural log-probability and back-off weight
 
 
 def train_ngram(texts: Iterable[str], tokenizer: Tokenizer, order: int, out: Path) -> None:
     """Write a Kneser-Ney model of the sentences `texts` to the ARPA file `out`."""
+    from kaldingram.cli import main as kaldingram  # decoding does not need it
+
     require(2 <= order <= 5, f"order={order} must be from 2 to 5")
     with TemporaryDirectory() as scratch, written_whole(out) as arpa:
         spelled = Path(scratch, "pieces.txt")
@@ -32,6 +34,11 @@ def train_ngram(texts: Iterable[str], tokenizer: Tokenizer, order: int, out: Pat
         require(spelled.stat().st_size, "there is no text to train a language model on")
         with redirect_stderr(StringIO()):  # dozens of progress bars
             kaldingram(["train", f"--ngram-order={order}", f"--text={spelled}", f"--lm={arpa}"])
+        require(
+            all(log_prob > NEVER for tokens, (log_prob, _) in read_arpa(arpa, tokenizer).items() if len(tokens) > 1),
+            f"too little text for order {order}, so smoothing leaves its n-grams no probability; "
+            "give more text or a lower order",
+        )
 
 
 def load_ngram(path: Path, tokenizer: Tokenizer, weight: float, token_bonus: float, device: torch.device) -> Automaton:
@@ -47,9 +54,11 @@ def _compiled(
     path: Path, _version: object, tokenizer: Tokenizer, weight: float, token_bonus: float, device: torch.device
 ) -> Automaton:
     ngrams = read_arpa(path, tokenizer)
-    rarest = min(log_prob for tokens, (log_prob, _) in ngrams.items() if len(tokens) == 1 and tokens != (START,))
+    unigrams = [log_prob for tokens, (log_prob, _) in ngrams.items() if len(tokens) == 1 and log_prob > NEVER]
+    require(unigrams, f"{path}: the language model has no 1-grams")
+    rarest = min(unigrams)
     for token in range(tokenizer.size):
-        ngrams.setdefault((token,), (rarest, 0.0))
+        ngrams.setdefault((token,), (rarest, 0.0))  # the rarest piece stands in for those never seen
     # A context without longer n-grams still needs a state if it has a back-off weight.
     contexts = [(), *(tokens[:-1] for tokens in ngrams), *(tokens for tokens in ngrams if ngrams[tokens][1])]
     states = {context: state for state, context in enumerate(dict.fromkeys(contexts))}
@@ -92,5 +101,5 @@ def read_arpa(path: Path, tokenizer: Tokenizer) -> NGrams:
                     f"{path}, line {number}: {piece} is not one of the model's pieces. The language model must be "
                     "over those pieces, not over words; `asr-recipe train-lm` makes one"
                 ) from None
-            ngrams[tokens] = max(log_prob, -99) * math.log(10), max(backoff, -99) * math.log(10)
+            ngrams[tokens] = max(log_prob * math.log(10), NEVER), max(backoff * math.log(10), NEVER)
     raise UserError(f"{path}: not an ARPA language model, or cut short: it has no n-grams that close with \\end\\")

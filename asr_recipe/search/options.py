@@ -21,7 +21,7 @@ from asr_recipe.text.tokenizer import Tokenizer
 METHODS = ("greedy", "beam", "ctc_greedy", "ctc_beam")
 # The transducer's predictor is a small language model already, so it wants less of another.
 LM_WEIGHTS = {"beam": 0.15, "ctc_beam": 0.5}
-BONUS_PER_LM_WEIGHT = 3.5  # about what a token costs in nats, so that the language model does not delete words
+BONUS_PER_LM_WEIGHT = 4.0  # about what a token costs in nats, so that the language model does not delete words
 
 
 @dataclass
@@ -49,10 +49,10 @@ class DecodeOptions:
     def __post_init__(self) -> None:
         for name in "beam", "nbest", "max_symbols_per_frame", "chunk_size", "left_context":
             value = getattr(self, name)
-            fits = isinstance(value, Integral) and (
-                value > 0 or (value == -1 and name in ("chunk_size", "left_context"))
-            )
-            require(value is None or fits, f"{name}={value!r} must be a whole number above 0")
+            if value is not None and not (value == -1 and name in ("chunk_size", "left_context")):
+                require(
+                    isinstance(value, Integral) and int(value) > 0, f"{name}={value!r} must be a whole number above 0"
+                )
         for name in "blank_penalty", "hotword_weight", "lm_weight", "lm_bonus":
             value = getattr(self, name)
             require(

@@ -44,13 +44,12 @@ class TransducerScorer(Scorer):
         self.context_size = predictor.context_size
         self.start = predictor.with_start(torch.zeros(1, 0, dtype=torch.int64, device=self.device))
         embedding = F.pad(predictor.embedding.weight.detach().float(), (0, 0, -NO_TOKEN, 0))
-        with torch.autocast(self.device.type, enabled=False):
-            if predictor.conv is None:
-                self.table = F.linear(embedding, self.predictor_proj)
-            else:
-                taps = predictor.conv.weight.detach().float().unflatten(0, (predictor.conv.groups, -1))
-                grouped = embedding.unflatten(1, (predictor.conv.groups, -1))
-                self.table = torch.einsum("vgi,goip->pvgo", grouped, taps).reshape(-1, embedding.shape[1]).contiguous()
+        if predictor.conv is None:
+            self.table = F.linear(embedding, self.predictor_proj)
+        else:
+            taps = predictor.conv.weight.detach().float().unflatten(0, (predictor.conv.groups, -1))
+            grouped = embedding.unflatten(1, (predictor.conv.groups, -1))
+            self.table = torch.einsum("vgi,goip->pvgo", grouped, taps).reshape(-1, embedding.shape[1]).contiguous()
         self.places = torch.arange(self.context_size, device=self.device) * len(embedding) - NO_TOKEN
 
     def project(self, frames: Tensor) -> Tensor:
