@@ -10,3 +10,4 @@ defaults:
 work_dir: work/${corpus.name}
 model:
   ctc: ${above_zero:${loss.ctc_weight}}
+  attention_decoder: ${above_zero:${loss.attention_weight}}

@@ -17,8 +17,9 @@ PIECE_SIZE = {"cpu": 2**19, "cuda": 2**24}  # activations in a piece: stay in th
 def joiner_scores(
     encoder: Tensor, predictor: Tensor, weight: Tensor, bias: Tensor, symbols: Tensor, ranges: Tensor
 ) -> Tensor:
-    """Scores [B, T, R, 2] of linear(tanh(`encoder` [B, T, J] + `predictor` [B, S + 1, J])) at `ranges` [B, T, R].
+    """Scores [B, T, R, K] of linear(tanh(`encoder` [B, T, J] + `predictor` [B, S + 1, J])) at `ranges` [B, T, R].
 
+    `symbols` [B, S + 1, K] are the outputs to score at each label position.
     The choice of method depends on the model alone, so that no batch shape needs a graph of its own.
     """
     symbols = in_ranges(symbols, ranges)
@@ -49,7 +50,7 @@ def _pieces(
 def _in_pieces(
     encoder: Tensor, predictor: Tensor, weight: Tensor, bias: Tensor, rows: Tensor, symbols: Tensor
 ) -> Tensor:
-    """`encoder` is [N, J], `rows` [N, R] indexes `predictor` [M, J], and `symbols` and the result are [N, R, 2]."""
+    """`encoder` is [N, J], `rows` [N, R] indexes `predictor` [M, J], and `symbols` and the result are [N, R, K]."""
     pieces = _pieces(encoder, predictor, weight, bias, rows)
     return torch.cat([logit_scores(logits, symbols[piece]) for piece, _, logits in pieces])
 

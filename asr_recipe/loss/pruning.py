@@ -46,8 +46,8 @@ def in_ranges(per_position: Tensor, ranges: Tensor) -> Tensor:
 
 
 def spread(scores: Tensor, ranges: Tensor, positions: int) -> Tensor:
-    """Put the windows' `scores` [B, T, R, 2] in their places in [B, T, positions, 2], with -inf around them."""
+    """Put the windows' `scores` [B, T, R, K] in their places in [B, T, positions, K], with -inf around them."""
     width = ranges.shape[2]
     place = torch.arange(positions, device=ranges.device) - ranges[:, :, :1]
     bordered = F.pad(scores, (0, 0, 1, 1), value=-torch.inf)
-    return bordered.gather(2, (place.clamp(-1, width) + 1)[..., None].expand(-1, -1, -1, 2))
+    return bordered.gather(2, (place.clamp(-1, width) + 1)[..., None].expand(-1, -1, -1, scores.shape[3]))

@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from asr_recipe.errors import UserError, require, require_choice, require_not_ne
 from asr_recipe.loss.joiner import joiner_scores
 from asr_recipe.loss.lattice import lattice, length_mask
 from asr_recipe.loss.pruning import connected_ranges, last_start, spread, window_losses
+from asr_recipe.loss.tdt import tdt_loss
 from asr_recipe.loss.transducer import RNNT_TYPES, arc_symbols, at_least_float32, smoothed_scores, transducer_loss
 
 
@@ -27,6 +28,9 @@ class LossConfig:
     ctc_weight: float = 0.0  # weight of the CTC loss
     fastemit: float = 0.0  # extra gradient on label arcs, for earlier emission; typically 0.001 to 0.01
     delay_penalty: float = 0.0  # reward for each frame by which a token comes earlier
+    attention_weight: float = 0.0  # weight of the attention decoder's loss
+    consistency_weight: float = 0.0  # CR-CTC: weight of the disagreement between two maskings of each utterance
+    tdt_sigma: float = 0.05  # with model.durations: the cost of each joiner step, which favours long skips
 
     def __post_init__(self) -> None:
         require_choice("loss.backend", self.backend, ("native", "triton", "k2"))
@@ -34,6 +38,8 @@ class LossConfig:
         require(self.prune_range >= 2, f"loss.prune_range={self.prune_range} must be at least 2")
         require_not_negative("loss", self, "lm_only_scale", "am_only_scale", "simple_weight", "ctc_weight")
         require_not_negative("loss", self, "fastemit", "delay_penalty")
+        require_not_negative("loss", self, "attention_weight", "consistency_weight", "tdt_sigma")
+        require(self.ctc_weight or not self.consistency_weight, "loss.consistency_weight needs loss.ctc_weight above 0")
         require(
             self.lm_only_scale + self.am_only_scale < 1,
             f"loss.lm_only_scale={self.lm_only_scale} and loss.am_only_scale={self.am_only_scale} must sum to below 1",
@@ -53,9 +59,22 @@ class LossConfig:
                     "or use loss.backend=native, which computes the same losses"
                 ) from error
 
+    @property
+    def views(self) -> int:
+        """How many times training passes each utterance through the model."""
+        return 2 if self.consistency_weight else 1
+
     def max_tokens(self, encoder_frames: Any) -> Any:
         """The most tokens that fit the pruning windows of so many frames (an int, an array or a tensor)."""
         return encoder_frames * (self.prune_range - 1 if self.rnnt_type == "regular" else 1)
+
+
+class DurationHead(NamedTuple):
+    """A second output layer of the joiner, which makes it a token-and-duration transducer."""
+
+    durations: list[int]
+    weight: Tensor  # [D, J]
+    bias: Tensor
 
 
 def transducer_losses(
@@ -70,6 +89,7 @@ def transducer_losses(
     frame_lengths: Tensor,
     token_lengths: Tensor,
     latency_scale: Tensor,
+    duration_head: DurationHead | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The simple loss, the pruned loss, and whether the utterance is usable; each [B].
 
@@ -77,6 +97,7 @@ def transducer_losses(
     linear(tanh(`encoder_proj` [B, T, J] + `predictor_proj` [B, S + 1, J])) with `output_weight` [V, J] and
     `output_bias` [V]. `tokens` is [B, S] and blank is 0. `latency_scale` (0-dim) multiplies the delay penalty and
     FastEmit. An utterance without frames, or with more than `config.max_tokens`, gets no loss and no gradient.
+    With a `duration_head`, the pruned loss is that of the TDT paths which stop only inside the windows.
     """
     usable = (frame_lengths > 0) & (token_lengths <= config.max_tokens(frame_lengths))
     # An utterance of no frames and no tokens has one path, the empty one, of probability 1.
@@ -116,8 +137,13 @@ def transducer_losses(
 
     ranges = _prune_ranges(config, occupancy, *lengths)
     scores = joiner_scores(encoder_proj, predictor_proj, output_weight, output_bias, symbols, ranges)
-    pruned, _ = transducer_loss(spread(scores, ranges, positions), *options)
-    return simple, pruned, usable
+    scores = spread(scores, ranges, positions)
+    if duration_head is None:
+        return simple, transducer_loss(scores, *options)[0], usable
+    durations, weight, bias = duration_head
+    every = torch.arange(len(durations), device=tokens.device).expand(len(tokens), positions, -1)
+    skips = spread(joiner_scores(encoder_proj, predictor_proj, weight, bias, every, ranges), ranges, positions)
+    return simple, tdt_loss(scores, skips, durations, *lengths, config.tdt_sigma), usable
 
 
 def _prune_ranges(config: LossConfig, occupancy: Tensor, frame_lengths: Tensor, token_lengths: Tensor) -> Tensor:
@@ -151,3 +177,10 @@ def ctc_loss(
     skip = emitted[:, :, 2:].where((states[:, 2:] != states[:, :-2])[:, None], -torch.inf)
     arcs = torch.stack([emitted[:, :, :-2], emitted[:, :, 1:-1], skip], 3)
     return -lattice(arcs, frame_lengths + 1, 2 * token_lengths, False, None, backend)[0], usable
+
+
+def consistency_loss(log_probs: Tensor, frame_lengths: Tensor) -> Tensor:
+    """[2B]: the KL divergence of each row of `log_probs` [2B, T, V] from its other view, B rows away and held fixed."""
+    other = log_probs.detach().roll(len(log_probs) // 2, 0)
+    divergence = (other.exp() * (other - log_probs)).sum(2)
+    return divergence.where(length_mask(frame_lengths, log_probs.shape[1]), 0.0).sum(1)

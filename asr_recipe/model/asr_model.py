@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from asr_recipe.features import NUM_BINS
+from asr_recipe.model.attention_decoder import AttentionDecoder
 from asr_recipe.model.blocks import scaled_linear
 from asr_recipe.model.config import ModelConfig
 from asr_recipe.model.heads import Joiner, Predictor
@@ -15,7 +16,10 @@ from asr_recipe.model.zipformer import Zipformer
 class AsrModel(nn.Module):
     """A head's attributes exist only if the config asks for it. Only a `Regulariser` makes a pass random."""
 
-    TOKEN_ROWS = ("predictor.embedding", "joiner.output", "simple_", "ctc_head")  # weights with a row for each token
+    TOKEN_ROWS = (  # weights with a row for each token
+        *("predictor.embedding", "joiner.output", "simple_", "ctc_head"),
+        *("attention_decoder.embedding", "attention_decoder.output"),
+    )
 
     feature_mean: Tensor
     feature_scale: Tensor
@@ -35,6 +39,10 @@ class AsrModel(nn.Module):
             self.simple_lm = scaled_linear(config.predictor_dim, config.vocab_size, 0.25)
         if config.ctc:
             self.ctc_head = nn.Linear(self.encoder.dim, config.vocab_size)
+        if config.durations:
+            self.duration_head = nn.Linear(config.joiner_dim, len(config.durations))  # beside the joiner's output
+        if config.attention_decoder:
+            self.attention_decoder = AttentionDecoder(config, self.encoder.dim)
 
     def set_feature_statistics(self, mean: Tensor, deviation: Tensor) -> None:
         self.feature_mean.copy_(mean)

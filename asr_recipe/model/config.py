@@ -79,8 +79,29 @@ class ModelConfig:
     context_size: int = 2  # tokens that the predictor sees
     predictor_dim: int = 512
     joiner_dim: int = 512
+    durations: list[int] = field(default_factory=list)  # such as [0,1,2,3,4]: the transducer also predicts these skips
+    attention_decoder: bool = False  # the recipe sets this from loss.attention_weight; the rest are its sizes
+    attention_layers: int = 6
+    attention_dim: int = 512
+    attention_heads: int = 8
+    attention_head_dim: int = 64
+    attention_feedforward_dim: int = 2048
 
     def __post_init__(self) -> None:
         require_positive("model", self, "vocab_size", "context_size", "predictor_dim", "joiner_dim")
         require(self.predictor_dim % 4 == 0, f"model.predictor_dim={self.predictor_dim} must be a multiple of 4")
         require(self.transducer or self.ctc, "model.transducer=false needs a CTC head: set loss.ctc_weight above 0")
+        require_positive("model", self, "attention_layers", "attention_dim", "attention_heads", "attention_head_dim")
+        require_positive("model", self, "attention_feedforward_dim")
+        if durations := list(self.durations):
+            require(self.transducer, "model.durations needs model.transducer=true")
+            # With 0 and 1, every path of the simple loss is one of this model's too, so its band always has a path.
+            require(
+                durations[:2] == [0, 1] and durations == sorted(set(durations)),
+                f"model.durations={durations} must start with 0,1 and rise, as in [0,1,2,3,4]",
+            )
+            require(
+                self.ctc or not self.attention_decoder,
+                "with model.durations, only a CTC head gives the attention decoder an n-best list to rescore: "
+                "set loss.ctc_weight above 0",
+            )

@@ -37,9 +37,10 @@ def fits_in_memory(step: TrainStep, utterances: int, frames: int, tokens: int) -
     torch.cuda.reset_peak_memory_stats(device)
     try:
         lengths = torch.ones(utterances, dtype=torch.int64, device=device)
-        features = torch.randn(utterances, frames, NUM_BINS, device=device)
+        features = torch.randn(utterances * step.loss.views, frames, NUM_BINS, device=device)
         labels = lengths.new_ones(utterances, max(1, tokens))
-        step.accumulate(Inputs(features, frames * lengths, labels, tokens * lengths), chunking=None, constrain=True)
+        inputs = Inputs(features, frames * lengths.repeat(step.loss.views), labels, tokens * lengths)
+        step.accumulate(inputs, chunking=None, constrain=True)
         available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         return torch.cuda.max_memory_allocated(device) <= USABLE_MEMORY * available
     except torch.OutOfMemoryError:

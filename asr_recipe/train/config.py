@@ -73,6 +73,17 @@ class TrainingSettings:
             self.model.ctc == (self.loss.ctc_weight > 0),
             "model.ctc follows loss.ctc_weight: set that above 0 for a CTC head, or to 0 for none",
         )
+        require(
+            self.model.attention_decoder == (self.loss.attention_weight > 0),
+            "model.attention_decoder follows loss.attention_weight: set that above 0 for a decoder, or to 0 for none",
+        )
+        loss = self.loss
+        require(
+            not self.model.durations
+            or (loss.backend != "k2" and loss.rnnt_type == "regular" and not loss.fastemit and not loss.delay_penalty),
+            "model.durations has a lattice of its own, which cannot take loss.backend=k2, another loss.rnnt_type, "
+            "loss.fastemit or loss.delay_penalty",
+        )
         if self.model.causal:
             for chunking in filter(None, self.train.chunkings()):
                 check_chunking(self.model.encoder, chunking)

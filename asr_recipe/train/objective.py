@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from asr_recipe.features import length_mask
-from asr_recipe.loss.training import LossConfig, ctc_loss, transducer_losses
+from asr_recipe.loss.training import DurationHead, LossConfig, consistency_loss, ctc_loss, transducer_losses
 from asr_recipe.model.asr_model import AsrModel
+from asr_recipe.model.attention_decoder import LABEL_SMOOTHING
 from asr_recipe.model.regulariser import Regulariser
 from asr_recipe.model.streaming import Chunking
 
 
 class Inputs(NamedTuple):
-    features: Tensor  # [B, T, 80]
+    features: Tensor  # [B, T, 80]; for CR-CTC [2B, T, 80], a second view of the batch after the first
     lengths: Tensor
     tokens: Tensor  # [B, S]
     token_lengths: Tensor
@@ -29,7 +30,8 @@ def objective(
     latency_scale: Tensor,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, summed over the batch, and the sums to log: each term, frames, and utterances that a term left out."""
-    _, _, tokens, token_lengths = inputs
+    views = len(inputs.features) // len(inputs.tokens)
+    tokens, token_lengths = inputs.tokens.repeat(views, 1), inputs.token_lengths.repeat(views)
     frames, frame_lengths = model.encode(inputs.features, inputs.lengths, chunking, regulariser=regulariser)
     loss, sums = torch.zeros_like(warmth), {"frames": frame_lengths.sum()}
     left_out = torch.zeros_like(frame_lengths, dtype=torch.bool)
@@ -37,7 +39,7 @@ def objective(
     if model.config.transducer:
         valid = length_mask(token_lengths + 1, tokens.shape[1] + 1)
         predicted = model.predictor(model.predictor.with_start(tokens), regulariser.over(valid))
-        joiner = model.joiner
+        joiner, durations = model.joiner, model.config.durations
         simple, pruned, usable = transducer_losses(
             config,
             model.simple_am(frames),
@@ -50,6 +52,7 @@ def objective(
             frame_lengths,
             token_lengths,
             latency_scale,
+            DurationHead(durations, model.duration_head.weight, model.duration_head.bias) if durations else None,
         )
         sums["simple"], sums["pruned"], left_out = simple.sum(), pruned.sum(), ~usable
         # The pruning band is only as good as the simple loss, so that one leads at first.
@@ -60,6 +63,15 @@ def objective(
         ctc, usable = ctc_loss(log_probs, tokens, frame_lengths, token_lengths, config.backend)
         sums["ctc"], left_out = ctc.sum(), left_out | ~usable
         loss = loss + config.ctc_weight * sums["ctc"]
+        if views == 2:
+            sums["consistency"] = consistency_loss(log_probs, frame_lengths).sum()
+            loss = loss + config.consistency_weight * warmth * sums["consistency"]
+
+    if model.config.attention_decoder:
+        sums["attention"] = -model.attention_decoder.log_likelihood(
+            frames, frame_lengths, tokens, token_lengths, regulariser, LABEL_SMOOTHING
+        ).sum()
+        loss = loss + config.attention_weight * sums["attention"]
 
     sums |= {"loss": loss, "left_out": (left_out & (inputs.lengths > 0)).sum()}
-    return loss, {name: value.detach().float() for name, value in sums.items()}
+    return loss / views, {name: value.detach().float() / views for name, value in sums.items()}

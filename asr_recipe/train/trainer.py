@@ -58,7 +58,7 @@ class Trainer:
         freeze(model.model, settings.finetune.freeze)
         self.train_step = TrainStep(model.model, settings.loss, self.config, world)
         self.mean = RunningMean(self.train_step.flat, exp_dir, writes=world.leads)
-        self.augmenter = Augmenter(settings.augment, model.sample_rate, world.device)
+        self.augmenter = Augmenter(settings.augment, model.sample_rate, world.device, settings.loss.views)
         self.progress = replace(checkpoint.progress) if checkpoint else Progress()
         self.plan = self._plan_batches()
         if checkpoint:

@@ -11,3 +11,8 @@ encoder:
   kernels: [15]
 predictor_dim: 96
 joiner_dim: 96
+attention_layers: 2
+attention_dim: 96
+attention_heads: 4
+attention_head_dim: 24
+attention_feedforward_dim: 192

@@ -6,3 +6,8 @@ encoder:
   heads: [4]
 predictor_dim: 256
 joiner_dim: 256
+attention_layers: 3
+attention_dim: 192
+attention_heads: 4
+attention_head_dim: 48
+attention_feedforward_dim: 512

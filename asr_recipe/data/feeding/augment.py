@@ -1,6 +1,6 @@
 """Features and augmentation for a whole batch, on its device, without the host ever reading a value."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from torch import Tensor
 from asr_recipe.data.feeding.batch import Batch
 from asr_recipe.errors import require, require_not_negative
 from asr_recipe.features import NUM_BINS, PADDING, Fbank, length_mask
+
+TWO_VIEW_MASKING = 2.5  # CR-CTC masks so many times more of the frames
 
 
 @dataclass
@@ -47,8 +49,14 @@ class AugmentConfig:
 
 
 class Augmenter:
-    def __init__(self, config: AugmentConfig, sample_rate: int, device: torch.device | str) -> None:
-        self.config = config
+    def __init__(self, config: AugmentConfig, sample_rate: int, device: torch.device | str, views: int = 1) -> None:
+        """With two `views`, an augmented batch comes twice over, [2B, ...]: warped alike and masked apart."""
+        if views > 1:
+            fraction = min(1.0, TWO_VIEW_MASKING * config.time_mask_fraction)
+            config = replace(
+                config, time_masks=round(TWO_VIEW_MASKING * config.time_masks), time_mask_fraction=fraction
+            )
+        self.config, self.views = config, views
         self.fbank = Fbank(sample_rate).to(device)
         self.generator = torch.Generator(device)
 
@@ -66,6 +74,8 @@ class Augmenter:
             features = self._add_noise(features, valid, self._features(batch.noise[None], count)[0][0])
         if config.time_warp and config.warp_probability:
             features = self._warp(features, lengths)
+        if self.views > 1:
+            features, lengths, valid = (torch.cat([part] * self.views) for part in (features, lengths, valid))
         if config.mask_probability:
             features = self._mask(features, lengths, valid)
         return torch.where(valid, features, PADDING), lengths
