@@ -205,9 +205,12 @@ class Recipe:
         chunk = self.config.decode.chunks[0]
         key = key_of(self._model_key(), chunk)
         if not self._done(world, "onnx", key, self.exp / "onnx") and world.leads:
-            from asr_recipe.export.onnx import export_onnx  # only this stage pays for importing onnx
+            from asr_recipe.export.onnx import export_obstacle, export_onnx  # only this stage imports onnx
 
             model = ModelFolder.load(self.exp / "model")
+            if obstacle := export_obstacle(model.model.config):
+                log.info(f"Skipped: {obstacle}")
+                return
             export_onnx(model, self.exp / "onnx", Chunking(*chunk) if model.model.config.causal else None)
             self._mark_done("onnx", key)
 

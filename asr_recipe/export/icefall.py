@@ -67,6 +67,8 @@ def export_icefall(folder: ModelFolder, out: Path) -> str:
         obstacles.append("it does not normalise features (train with model.normalise_features=false)")
     if (channels := config.encoder.front_end_channels) != ICEFALL_FRONT_END:
         obstacles.append(f"its front end is fixed at {ICEFALL_FRONT_END} channels, and this model has {channels}")
+    if config.durations:
+        obstacles.append("its transducer does not predict durations (train without model.durations)")
     require(not obstacles, f"icefall cannot represent this model: {'; '.join(obstacles)}")
     require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out}: exists; choose a new folder")
     options = icefall_options(config)

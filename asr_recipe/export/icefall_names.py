@@ -36,6 +36,17 @@ _RENAMES = (
     (r"^joiner\.output", "joiner.output_linear"),
     (r"^simple_(am|lm)", r"simple_\1_proj"),
     (r"^ctc_head", "ctc_output.1"),
+    (r"^attention_decoder\.embedding", "attention_decoder.embed"),
+    (r"^attention_decoder\.output", "attention_decoder.output_layer"),
+    (r"^attention_decoder", "attention_decoder.decoder"),
+    (r"\.token_norm", ".norm_self_attn"),
+    (r"\.token_attention", ".self_attn"),
+    (r"\.frame_norm", ".norm_src_attn"),
+    (r"\.frame_attention", ".src_attn"),
+    (r"(_attn)\.(q|k|v)(uery|ey|alue)", r"\1.linear_\2"),
+    (r"\.feedforward_norm", ".norm_ff"),
+    (r"\.expand", ".feed_forward.0"),
+    (r"\.contract", ".feed_forward.3"),
 )
 
 

@@ -1,6 +1,7 @@
 """Between icefall's architecture options, the shapes in its checkpoints, and our model config."""
 
 import logging
+from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,15 @@ def icefall_options(config: ModelConfig) -> dict[str, Any]:
     if config.transducer:
         options |= {"decoder_dim": config.predictor_dim, "joiner_dim": config.joiner_dim}
         options |= {"context_size": config.context_size}
+    if config.attention_decoder:
+        options |= {
+            "use_attention_decoder": True,
+            "attention_decoder_dim": config.attention_dim,
+            "attention_decoder_num_layers": config.attention_layers,
+            "attention_decoder_attention_dim": config.attention_heads * config.attention_head_dim,
+            "attention_decoder_num_heads": config.attention_heads,
+            "attention_decoder_feedforward_dim": config.attention_feedforward_dim,
+        }
     return options
 
 
@@ -47,6 +57,8 @@ def infer_config(path: Path, checkpoint: Checkpoint, config_file: Path | None) -
     options = given | checkpoint.options
     try:
         config = _from_shapes(path, weights, options)
+        if _has(weights, "attention_decoder."):
+            config = _with_attention_decoder(path, config, weights, options)
         bands = weights["encoder_embed.out.weight"].shape[1] // config.encoder.front_end_channels[-1]
     except (KeyError, IndexError) as error:
         raise UserError(
@@ -98,6 +110,26 @@ def _from_shapes(path: Path, weights: Weights, options: dict[str, Any]) -> Model
         context_size=weights["decoder.conv.weight"].shape[2] if "decoder.conv.weight" in weights else 1,
         predictor_dim=predictor_dim,
         joiner_dim=len(weights["joiner.encoder_proj.weight"]),
+    )
+
+
+def _with_attention_decoder(path: Path, config: ModelConfig, weights: Weights, options: dict[str, Any]) -> ModelConfig:
+    layers, name = "attention_decoder.decoder.layers.", "attention_decoder_num_heads"
+    inner, dim = weights[f"{layers}0.self_attn.linear_q.weight"].shape
+    if name not in options and inner == 512:
+        log.info(f"Assuming {name} 8, as is usual at this size; if yours differs, use --config")
+        options = {name: 8}
+    require(name in options, f"{path}: does not tell its {name}. Give --config a JSON file with the value")
+    [heads] = _numbers(options, name, 1)
+    require(heads > 0 and inner % heads == 0, f"{path}: {name} is {heads}, which does not divide {inner}")
+    return replace(
+        config,
+        attention_decoder=True,
+        attention_layers=next(i for i in count() if not _has(weights, f"{layers}{i}.")),
+        attention_dim=dim,
+        attention_heads=heads,
+        attention_head_dim=inner // heads,
+        attention_feedforward_dim=len(weights[f"{layers}0.feed_forward.0.weight"]),
     )
 
 

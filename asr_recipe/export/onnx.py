@@ -1,8 +1,10 @@
 """Writing a model as the folder of ONNX files that sherpa-onnx loads."""
 
+import copy
 import io
 import logging
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from asr_recipe.export.sherpa_graphs import HEAD_OUTPUTS, Graph, graphs
 from asr_recipe.export.sherpa_readme import TITLE, readme
 from asr_recipe.files import written_whole
 from asr_recipe.model.asr_model import AsrModel
+from asr_recipe.model.config import ModelConfig
 from asr_recipe.model.folder import ModelFolder
 from asr_recipe.model.streaming import Chunking
 from asr_recipe.text.tokenizer import WORD_MARK, Tokenizer
@@ -32,9 +35,20 @@ _OUR_FILES = {"README.md", "tokens.txt", "bpe.vocab"} | {
 }
 
 
+_NO_TDT = "sherpa-onnx cannot run this kind of token-and-duration transducer (model.durations)"
+
+
+def export_obstacle(config: ModelConfig) -> str | None:
+    """Why no part of such a model can be exported, if that is so."""
+    return (
+        f"{_NO_TDT}, and the model has no CTC head to export instead" if config.durations and not config.ctc else None
+    )
+
+
 def export_onnx(folder: ModelFolder, out: Path, chunking: Chunking | None = None) -> None:
     """Write `out` whole, once every file in it has matched PyTorch. A causal model is exported for streaming."""
     require(_is_replaceable(out), f"{out}: exists and holds other files than an earlier export's; choose a new folder")
+    folder = replace(folder, model=_runnable_part(folder.model))
     model = folder.model
     chunking = chunking or (DEFAULT_CHUNKING if model.config.causal else None)
     with written_whole(out.resolve()) as scratch:
@@ -54,6 +68,18 @@ def export_onnx(folder: ModelFolder, out: Path, chunking: Chunking | None = None
         (scratch / "README.md").write_text(readme(folder, chunking), encoding="utf-8")
     form = f"streaming, chunk {chunking.size}, left context {chunking.left_context}" if chunking else "offline"
     log.info(f"Wrote {out} ({form}); its README.md has the lines that run it in sherpa-onnx")
+
+
+def _runnable_part(model: AsrModel) -> AsrModel:
+    obstacle = export_obstacle(model.config)
+    require(not obstacle, f"{obstacle}. Use `asr-recipe transcribe`, or train with loss.ctc_weight above 0")
+    if model.config.attention_decoder:
+        log.info("The attention decoder is left out: sherpa-onnx has no second pass that can run it")
+    if model.config.durations:
+        log.warning(f"Only the CTC head is exported: {_NO_TDT}")
+        model = copy.copy(model)
+        model.config = replace(model.config, transducer=False, durations=[])
+    return model
 
 
 class _Traced(nn.Module):

@@ -127,11 +127,11 @@ def test_an_experiment_folder_gives_the_mean_of_the_snapshots_in_its_last_epochs
 
 def test_prefixes_and_harmless_options_load_and_another_head_is_named(small, messages):
     weights, load = small
-    extended = weights | {"attention_decoder.decoder.embed.weight": torch.ones(50, 30)}
+    extended = weights | {"speaker_head.weight": torch.ones(50, 30)}
     options = {"exp_dir": Path("exp"), "args": argparse.Namespace(a=1), "loss": np.float32(1), "v": torch.__version__}
     folder = load({"model": {f"module.{key}": value for key, value in extended.items()}, **options})
     torch.testing.assert_close(icefall_weights(folder.model), weights, atol=0, rtol=0)
-    assert "attention_decoder (1,500 weights) is left out" in messages.text
+    assert "speaker_head (1,500 weights) is left out" in messages.text
     assert "Assuming num_heads 2" in messages.text and "does not tell encoder_unmasked_dim" in messages.text
 
 
