@@ -48,10 +48,10 @@ class Example:
     tokens: np.ndarray
 
 
-def collate(examples: list[Example], sample_rate: int) -> Batch:
+def collate(examples: list[Example], sample_rate: int, min_length: int = 0) -> Batch:
     stored = examples[0].inputs.ndim == 2
     lengths, counts = [len(each.inputs) for each in examples], [len(each.tokens) for each in examples]
-    inputs = np.empty((len(examples), max(lengths), *examples[0].inputs.shape[1:]), np.float32)
+    inputs = np.empty((len(examples), max(*lengths, min_length), *examples[0].inputs.shape[1:]), np.float32)
     tokens = np.zeros((len(examples), max(*counts, 1)), np.int64)
     for row, example in enumerate(examples):
         inputs[row, : lengths[row]] = example.inputs
@@ -100,7 +100,9 @@ class BatchReader(Dataset):
         rows = [(row, self._utterances(row, failures)) for row in request.rows]
         # If nothing could be read, noise stands in: the other ranks are waiting for this step.
         readable = [utterances for row, utterances in rows if utterances or not row] or [[]]
-        batch = collate([self._example(row, request.frames, rng, failures) for row in readable], self.sample_rate)
+        examples = [self._example(row, request.frames, rng, failures) for row in readable]
+        # Padded to the bucket's length, because convolution libraries set themselves up again for each new shape.
+        batch = collate(examples, self.sample_rate, request.frames * self.frame_size)
         if self.mix_noise and self.noise:
             batch.noise = self._shared_noise(batch, rng, failures)
         batch.failures = failures
