@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from asr_recipe.loss.lattice import length_mask
@@ -62,7 +61,7 @@ def _lattice(arcs: Tensor, frame_lengths: Tensor, token_lengths: Tensor) -> tupl
 
     log_likelihood = beta[0, 0].clone()
     occupancy = trellis.add_((alpha[:steps, :-1] - log_likelihood)[:, None, None]).exp_()
-    F.threshold_(occupancy, torch.finfo(arcs.dtype).eps ** 2, 0.0)  # denormal gradients are very slow on CPUs
+    torch.threshold_(occupancy, torch.finfo(arcs.dtype).eps ** 2, 0.0)  # denormal gradients are very slow on CPUs
     no_path = log_likelihood.isneginf().view(-1, 1, 1, 1, 1)
     return log_likelihood, occupancy.as_strided(*by_frame).masked_fill(no_path, 0.0).contiguous()
 

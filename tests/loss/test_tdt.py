@@ -84,3 +84,11 @@ def test_a_narrow_band_always_has_a_path_and_never_adds_one():
         _, loss, scores, skips = trainer_case(frames, labels, width)
         full = tdt_loss(scores[None], skips[None], [0, 1, 2], *torch.tensor([[frames], [labels]]), 0.05)
         assert full - 1e-9 <= loss < math.inf
+
+
+def test_forward_and_backward_trace_whole():
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, 6, 3, n, requires_grad=True) for n in (2, 3)]
+    arguments = *inputs, [0, 1, 3], torch.tensor([6, 4]), torch.tensor([2, 1])
+    functions = tdt_loss, torch.compile(tdt_loss, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(each(*arguments).sum(), inputs) for each in functions))
