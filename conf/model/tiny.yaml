@@ -1,6 +1,6 @@
 # For a CPU. The usual front end alone would cost more than all of this.
 encoder:
-  front_end_channels: [4, 16, 24]
+  front_end_channels: [4, 8, 16]
   factors: [2, 4, 2]
   layers: [1]
   dims: [96]

@@ -12,3 +12,5 @@ loss:
 schedule:
   kind: plan
   lr: 0.04
+average:
+  fraction: 0.1
