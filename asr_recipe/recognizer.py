@@ -121,7 +121,9 @@ class Recognizer:
             [frames] = decoder.encode([self._features(piece)])
             state, hypotheses = search.advance(state, hypotheses, frames[None], [len(frames)], [piece.start])
         result = decoder.result(hypotheses[0], search.scores(state, final=True)[0].tolist(), self._end(piece))
-        require(result.score > -math.inf, "the transcript does not fit the audio: it has more words than were spoken")
+        require(
+            result.score > -math.inf, "the transcript does not fit the audio: it has words that are not spoken there"
+        )
         return result
 
     def _transcribed(

@@ -65,7 +65,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         lm, hotwords = Path(scratch, "4gram.arpa"), sorted(listed)
         train_ngram(training, recognizer.tokenizer, 4, lm)
-        extras = {"": {}, " + lm": {"lm": lm}, " + hotwords": {"hotwords": hotwords}}
+        extras = {"": {}, " 8": {"beam": 8}, " + lm": {"lm": lm}, " + hotwords": {"hotwords": hotwords}}
         extras[" + both"] = {"lm": lm, "hotwords": hotwords}
         for head in ["", "ctc_"] if recognizer.model.config.ctc else [""]:
             report[f"{head}greedy"] = rates(texts, clips, method=f"{head}greedy")

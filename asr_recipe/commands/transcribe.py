@@ -20,7 +20,7 @@ FORMATS = ("text", "jsonl", "srt", "ctm")
 # The fields of DecodeOptions, as (type, placeholder, help).
 OPTIONS = {
     "method": (str, "NAME", "greedy, beam, ctc_greedy or ctc_beam (default: greedy, or beam if an option needs it)"),
-    "beam": (int, "N", "hypotheses to keep (default: 4)"),
+    "beam": (int, "N", "hypotheses to keep (default: 4, or 8 with hotwords)"),
     "nbest": (int, "N", "hypotheses to list, with --format jsonl"),
     "hotwords": (str, "FILE", "phrases to favour, one on each line"),
     "hotword_weight": (float, "X", "reward for each token of a phrase (default: 1)"),

@@ -61,11 +61,9 @@ class Stream:
         self._decoder, self._endpointing, self._pause = decoder, endpointing, pause
         self._windows = Windows(fbank, *encoder.window(decoder.chunking), lambda n: encoder.output_frames(n) > 0)
         self._encoder_kind = decoder.model, decoder.chunking
-        self._search_kind = (
-            astuple(replace(decoder.options, hotwords=None)),
-            decoder.search.automata.get("lm"),
-            *decoder.search.automata,
-        )
+        # Streams can share a step of the search if they differ only in which hotwords they have.
+        settings, automata = astuple(replace(decoder.options, hotwords=None)), decoder.search.automata
+        self._search_kind = settings, automata.get("lm"), "hotwords" in automata
         state = encoder.initial_state(1, decoder.chunking)
         self._layout = {name: (value.dtype, value.shape[1:]) for name, value in state.items()}
         [self._encoder_state] = _packed_rows(state)

@@ -14,17 +14,20 @@ from asr_recipe.search.base import Search, Step
 from asr_recipe.search.scorers import Scorer, TransducerScorer
 
 BAND = 512  # places in the transcript that are kept at once; a clip has fewer, so it is aligned exactly
+# Steers the band only. A path that lags has yet to pay for its tokens, and would otherwise look best.
+CREDIT_PER_TOKEN = 3.5
 
 
 class Alignment(Search):
     """Viterbi search of one row along a chain of places. The slots are a band that follows the best of them."""
 
-    def __init__(self, scorer: Scorer, symbols: list[int], ends: int) -> None:
-        """Entering a place emits its symbol. The last `ends` places complete the transcript."""
+    def __init__(self, scorer: Scorer, symbols: list[int], places_per_token: int) -> None:
+        """Entering a place emits its symbol. The last token's places complete the transcript."""
         super().__init__(scorer)
-        self.symbols, self.first_end = torch.tensor(symbols, device=scorer.device), len(symbols) - ends
+        self.symbols, self.first_end = torch.tensor(symbols, device=scorer.device), len(symbols) - places_per_token
         self.width = min(len(symbols), BAND)
         self.slots = torch.arange(self.width, device=scorer.device)
+        self.credit = CREDIT_PER_TOKEN / places_per_token * self.slots
 
     @abstractmethod
     def arcs(self, frame: Tensor, places: Tensor) -> Tensor:
@@ -40,7 +43,8 @@ class Alignment(Search):
         score, places = state["score"][0], state["places"][0]
         arcs = self.arcs(frame, places)
         moves = torch.arange(arcs.shape[1], device=arcs.device)
-        shift = (score.argmax() - self.width // 2).clamp(0, len(moves)).minimum(len(self.symbols) - 1 - places[-1])
+        off_centre = (score + self.credit).argmax() - self.width // 2
+        shift = off_centre.clamp(0, len(moves)).minimum(len(self.symbols) - 1 - places[-1])
         sources = self.slots[:, None] + shift - moves
         inside = sources.clamp(0, self.width - 1)
         entering = arcs[inside, moves].where(sources == inside, -math.inf)
@@ -54,7 +58,7 @@ class TransducerAlignment(Alignment):
     scorer: TransducerScorer
 
     def __init__(self, scorer: TransducerScorer, tokens: list[int]) -> None:
-        super().__init__(scorer, [BLANK, *tokens], ends=1)
+        super().__init__(scorer, [BLANK, *tokens], places_per_token=1)
         history = torch.cat([scorer.start[0], self.symbols[1:]])
         self.predicted = scorer.predict(history.unfold(0, scorer.context_size, 1))
         self.choices = F.pad(self.symbols.roll(-1)[:, None], (1, 0), value=BLANK)
@@ -65,7 +69,9 @@ class TransducerAlignment(Alignment):
 
 class CtcAlignment(Alignment):
     def __init__(self, scorer: Scorer, tokens: list[int]) -> None:
-        super().__init__(scorer, [BLANK, *(symbol for token in tokens for symbol in (token, BLANK))], ends=2)
+        super().__init__(
+            scorer, [BLANK, *(symbol for token in tokens for symbol in (token, BLANK))], places_per_token=2
+        )
         self.choices = F.pad(self.symbols, (0, 2), value=BLANK).unfold(0, 3, 1)
         self.forbidden = F.pad(self.choices[:, 2:] == self.choices[:, :1], (2, 0))  # skips go between unlike tokens
 

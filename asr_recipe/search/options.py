@@ -29,7 +29,7 @@ class DecodeOptions:
     method: str | None = None  # None is greedy, or beam if another option needs it
     chunk_size: int | None = None  # of a causal model, in 20 ms frames: 16 unless given, or -1 for full context
     left_context: int | None = None  # likewise: 128 unless given, rounded up to whole chunks
-    beam: int | None = None  # hypotheses kept: 4 unless given
+    beam: int | None = None  # hypotheses kept: 4, or 8 with hotwords, whose partial matches take up slots
     nbest: int = 1  # hypotheses returned
     max_symbols_per_frame: int = 1  # for greedy transducer search
     blank_penalty: float = 0.0  # taken off the blank's logit: fewer deletions, more insertions
@@ -99,4 +99,6 @@ class DecodeOptions:
             weight = LM_WEIGHTS[method] if self.lm_weight is None else self.lm_weight
             bonus = BONUS_PER_LM_WEIGHT * weight if self.lm_bonus is None else self.lm_bonus
             automata["lm"] = load_ngram(Path(self.lm), tokenizer, weight, bonus, scorer.device)
-        return search(scorer, max(self.beam or 4, self.nbest), automata, pooling=self.nbest == 1)
+        return search(
+            scorer, max(self.beam or (8 if self.hotwords else 4), self.nbest), automata, pooling=self.nbest == 1
+        )

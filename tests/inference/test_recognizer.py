@@ -14,6 +14,7 @@ from asr_recipe.errors import UserError
 from asr_recipe.inference import decoder
 from asr_recipe.inference.pauses import split_at_pauses
 from asr_recipe.model.folder import ModelFolder
+from asr_recipe.search import alignment
 
 METHODS = ["greedy", "beam", "ctc_greedy", "ctc_beam"]
 
@@ -184,6 +185,17 @@ def test_real_speech_joined_with_pauses_scores_as_its_parts(trained, dev, wer):
     whole = np.concatenate([part for clip in clips for part in (clip, noise(1))])
     parts = wer(texts, trained["xs"].transcribe(clips))
     assert wer([" ".join(texts)], trained["xs"].transcribe([whole])) == pytest.approx(parts, abs=2)
+
+
+@pytest.mark.parametrize("head", ["transducer", "ctc"])
+def test_alignment_keeps_its_place_in_long_real_speech(trained, dev, monkeypatch, head):
+    monkeypatch.setattr(alignment, "BAND", 64)
+    clips, texts = zip(*list(dev.values())[:6])
+    words = iter(trained["xs"].align(np.concatenate(clips), " ".join(texts), head).words)
+    ends = np.cumsum([len(clip) / 16000 for clip in clips])
+    assert ends[-1] > 30
+    for text, start, end in zip(texts, [0, *ends], ends):
+        assert all(start <= next(words).start < end for _ in text.split())
 
 
 def test_alignment_of_a_long_recording(tones):
