@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from asr_recipe.data.cuts import load_samples
-from asr_recipe.errors import UserError, require, require_choice
+from asr_recipe.errors import UserError, require, require_choice, require_positive
 from asr_recipe.evaluate.latency import EmittedWord, TimedWord, measure_latency
 from asr_recipe.evaluate.report import SetResults
 from asr_recipe.evaluate.scoring import score
@@ -35,7 +35,7 @@ class DecodeConfig:
     methods: list[str] | None = None  # null is greedy, beam and, with a CTC head, ctc_greedy
     # A causal model's [chunk size, left context] pairs. Stage 7 exports the first; the others get greedy search only.
     chunks: list[list[int]] = field(default_factory=lambda: [[16, 128], [32, 256]])
-    beam: int = 4
+    beam: int | None = None  # null is 4, or 8 with hotwords
     blank_penalty: float = 0.0
     hotwords: str | None = None  # a file of phrases, for the beam searches
     lm: str | None = None  # an ARPA file over the model's tokens, for the beam searches
@@ -43,7 +43,7 @@ class DecodeConfig:
     def __post_init__(self) -> None:
         for method in self.methods or []:
             require_choice("decode.methods", method, METHODS)
-        require(self.beam > 0, f"decode.beam={self.beam} must be above 0")
+        require_positive("decode", self, "beam")
         pairs = self.chunks and all(len(pair) == 2 for pair in self.chunks)
         require(pairs, f"decode.chunks={self.chunks} must list [chunk size, left context] pairs, as in [[16,128]]")
         for name in "hotwords", "lm":

@@ -11,6 +11,7 @@ from asr_recipe.errors import require
 from asr_recipe.model.blocks import Downsample
 from asr_recipe.model.config import ZipformerConfig
 from asr_recipe.model.front_end import BANDS, MIN_FEATURE_FRAMES, REACH, FrontEnd
+from asr_recipe.model.layer import Layer
 from asr_recipe.model.regulariser import INFERENCE, Regulariser
 from asr_recipe.model.stack import Stack
 from asr_recipe.model.streaming import Caches, Chunking, State
@@ -75,6 +76,7 @@ class Zipformer(nn.Module):
         for i, stack in enumerate(self.stacks):
             assert isinstance(stack, Stack)
             for j, layer in enumerate(stack.layers):
+                assert isinstance(layer, Layer)
                 for name, shape in layer.cache_shapes(chunking.left_context // stack.shape.factor).items():
                     shapes[f"{i}.{j}.{name}"] = shape
         shapes["front_end"] = (REACH, BANDS, self.config.front_end_channels[-1])
