@@ -104,6 +104,12 @@ class Recognizer:
         """The times and confidences of the words of a known transcript. `head` is "transducer" or "ctc"."""
         require_choice("head", head or "ctc", ("transducer", "ctc"))
         require(head is None or getattr(self.model.config, head), f"this model has no {head} head")
+        if self.model.config.durations:
+            require(
+                self.model.config.ctc and head != "transducer",
+                "a token-and-duration transducer skips frames, so such a model aligns only with a CTC head",
+            )
+            head = "ctc"
         options = DecodeOptions("ctc_greedy" if head == "ctc" else "greedy")
         decoder = Decoder(self.model, self.tokenizer, options)
         scorer, tokens = decoder.search.scorer, self.tokenizer.encode(text)

@@ -19,7 +19,7 @@ STDIN = "-"
 FORMATS = ("text", "jsonl", "srt", "ctm")
 # The fields of DecodeOptions, as (type, placeholder, help).
 OPTIONS = {
-    "method": (str, "NAME", "greedy, beam, ctc_greedy or ctc_beam (default: greedy, or beam if an option needs it)"),
+    "method": (str, "NAME", "greedy, beam, ctc_greedy, ctc_beam or rescore (default: greedy, or beam if needed)"),
     "beam": (int, "N", "hypotheses to keep (default: 4, or 8 with hotwords)"),
     "nbest": (int, "N", "hypotheses to list, with --format jsonl"),
     "hotwords": (str, "FILE", "phrases to favour, one on each line"),
@@ -27,6 +27,7 @@ OPTIONS = {
     "lm": (str, "FILE.arpa", "n-gram model over the model's pieces; see train-lm"),
     "lm_weight": (float, "X", "its weight (default: 0.15, or 0.5 with CTC)"),
     "lm_bonus": (float, "X", "reward for each token, against its cost (default: 4 times the weight)"),
+    "rescore_weight": (float, "X", "of the attention decoder, beside 1 for the first pass (default: 0.5)"),
     "blank_penalty": (float, "X", "above 0 gives fewer deletions and more insertions (default: 0)"),
     "max_symbols_per_frame": (int, "N", "for greedy search (default: 1)"),
     "chunk_size": (int, "N", "of a causal model, in 20 ms frames; -1 is full context (default: 16)"),

@@ -20,7 +20,7 @@ from asr_recipe.model.streaming import Chunking
 from asr_recipe.model.zipformer import check_chunking
 from asr_recipe.progress import progress
 from asr_recipe.recognizer import Recognizer
-from asr_recipe.search.options import METHODS
+from asr_recipe.search.options import METHODS, method_obstacle
 
 if TYPE_CHECKING:
     from lhotse.cut import Cut
@@ -32,7 +32,7 @@ GROUP_SECONDS = 2000  # audio held at once; the recognizer sorts it into batches
 
 @dataclass
 class DecodeConfig:
-    methods: list[str] | None = None  # null is greedy, beam and, with a CTC head, ctc_greedy
+    methods: list[str] | None = None  # null is those of greedy, beam, ctc_greedy and rescore that suit the model
     # A causal model's [chunk size, left context] pairs. Stage 7 exports the first; the others get greedy search only.
     chunks: list[list[int]] = field(default_factory=lambda: [[16, 128], [32, 256]])
     beam: int | None = None  # null is 4, or 8 with hotwords
@@ -52,15 +52,19 @@ class DecodeConfig:
 
     def check(self, model: ModelConfig) -> None:
         for method in self.methods or []:
-            require(
-                model.ctc or "ctc" not in method, f"decode.methods has {method}, which needs loss.ctc_weight above 0"
-            )
+            obstacle = method_obstacle(model, method)
+            require(not obstacle, f"decode.methods has {method}, which {obstacle}")
+        require(
+            not (self.hotwords or self.lm) or any("greedy" not in name for name in self.runs(model)),
+            "decode.hotwords and decode.lm need a beam search, such as ctc_beam, in decode.methods",
+        )
         for i, pair in enumerate(self.chunks if model.causal else []):
             check_chunking(model.encoder, Chunking(*pair), streaming=i == 0)
 
     def runs(self, model: ModelConfig) -> dict[str, dict[str, Any]]:
         """The options of `Recognizer.transcribe` for each name in results.json."""
-        methods = self.methods or ["greedy", "beam", *["ctc_greedy"] * (model.ctc and model.transducer)]
+        usual = ["beam", *["ctc_greedy"] * model.transducer, "rescore"]
+        methods = self.methods or [method for method in usual if not method_obstacle(model, method)]
         runs: dict[str, dict[str, Any]] = {}
         for method in ["greedy", *methods]:
             runs[method] = {"method": method, "blank_penalty": self.blank_penalty}

@@ -12,6 +12,7 @@ from asr_recipe.inference.result import Result, Span, ranked
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.search.base import Hypothesis
 from asr_recipe.search.options import DecodeOptions
+from asr_recipe.search.rescoring import attention_scores
 from asr_recipe.text.tokenizer import Tokenizer
 
 TAIL_FRAMES = 30  # of padding after a causal model's input, in which it emits the last word
@@ -30,6 +31,7 @@ class Decoder:
         self.device, self.frame_seconds = next(model.parameters()).device, model.encoder.frame_seconds
         with torch.autocast(self.device.type, enabled=False):  # a caller's autocast is for the encoder alone
             self.search = options.search(model, tokenizer)
+        self.rescores = options.method == "rescore"
         kind = "cpu" if self.device.type == "cpu" else "accelerator"
         self.encoder_seconds, self.search_seconds = ENCODER_SECONDS[kind], SEARCH_SECONDS[kind]
 
@@ -46,8 +48,13 @@ class Decoder:
                 [len(row) for row in frames],
                 [starts[i] for i in rows],
             )
-            for i, row, scores in zip(rows, hypotheses, self.search.scores(state, final=True).tolist()):
-                results[i] = self.result(row, scores, ends[i])
+            scores = self.search.scores(state, final=True)
+            if self.rescores:
+                heard = [row[: self.model.encoder.output_frames(len(features[i]))] for i, row in zip(rows, frames)]
+                each = zip(heard, [starts[i] for i in rows], hypotheses, scores)
+                scores = scores + torch.stack([self.second_pass(*utterance) for utterance in each])
+            for i, row, row_scores in zip(rows, hypotheses, scores.tolist()):
+                results[i] = self.result(row, row_scores, ends[i])
         return [results[i] for i in range(len(features))]
 
     @torch.inference_mode()
@@ -63,6 +70,13 @@ class Decoder:
             for i, row, length in zip(rows, encoded, lengths):
                 frames[i] = row[: output_frames(length + tail) if output_frames(length) > 0 else 0]
         return [frames[i] for i in range(len(features))]
+
+    def second_pass(
+        self, frames: Tensor, start: int, hypotheses: list[Hypothesis], scores: Tensor, after: Hypothesis | None = None
+    ) -> Tensor:
+        """What rescoring adds to one utterance's `scores` [K]; see `attention_scores`."""
+        decoder = self.model.attention_decoder
+        return self.options.rescore_weight * attention_scores(decoder, frames, start, hypotheses, scores, after)
 
     def result(
         self,

@@ -17,6 +17,9 @@ from asr_recipe.inference.sources import checked
 from asr_recipe.model.streaming import State
 from asr_recipe.search.base import Hypothesis
 
+# In encoder frames: the most that a stream keeps to rescore (30 s), and how much of a pause leads the next segment in.
+RESCORED_FRAMES, LEAD_IN_FRAMES = 750, 10
+
 
 class Windows:
     """Cuts packets into the overlapping stretches of samples that the encoder's steps read."""
@@ -71,6 +74,7 @@ class Stream:
         self._hypotheses = [Hypothesis()] * decoder.search.width
         self._settled = self._hypotheses[0]  # as of the last pause; every hypothesis begins with it
         self._frames = 0
+        self._heard = torch.zeros(0, encoder.dim, device=decoder.device)  # the latest frames, if they will be rescored
         self._final = False
 
     def accept(self, samples: Any) -> Result:
@@ -113,12 +117,22 @@ class Stream:
 
     def _settle(self) -> None:
         search = self._decoder.search
+        if self._decoder.rescores:
+            self._rescore()
         if self._endpointing and (segment := self._result(True, self._settled)).text:
             self.segments.append(segment)
         if not self._final:
             slot = int(search.scores(self._search_state, final=True).argmax())
             self._search_state, self._settled = search.keep_only(self._search_state, slot), self._hypotheses[slot]
             self._hypotheses = [self._settled] * search.width
+
+    def _rescore(self) -> None:
+        """Rank the hypotheses anew by their tokens since the last pause. Frames of the closing padding are left out."""
+        decoder, state, start = self._decoder, self._search_state, self._frames - len(self._heard)
+        end = decoder.model.encoder.output_frames(self._windows.fbank.num_frames(self._windows.received))
+        heard, scores = self._heard[: max(0, end - start)], decoder.search.scores(state, final=True)[0]
+        state["bonus"] = state["bonus"] + decoder.second_pass(heard, start, self._hypotheses, scores, self._settled)
+        self._heard = self._heard[-LEAD_IN_FRAMES:]
 
 
 @torch.inference_mode()
@@ -163,9 +177,11 @@ def _search(streams: list[Stream], frames: Tensor) -> None:
         [frames.shape[1]] * len(streams),
         [stream._frames for stream in streams],
     )
-    for stream, row, *values in zip(streams, hypotheses, *(value.split(1) for value in state.values())):
+    for stream, heard, row, *values in zip(streams, frames, hypotheses, *(value.split(1) for value in state.values())):
         stream._search_state, stream._hypotheses = dict(zip(state, values)), row
         stream._frames += frames.shape[1]
+        if stream._decoder.rescores:
+            stream._heard = torch.cat([stream._heard, heard])[-RESCORED_FRAMES:]
         stream._settle_at_pause()
 
 

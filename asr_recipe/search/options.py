@@ -9,19 +9,33 @@ from typing import Any
 
 from asr_recipe.errors import require, require_choice
 from asr_recipe.model.asr_model import AsrModel
+from asr_recipe.model.config import ModelConfig
 from asr_recipe.model.streaming import Chunking
 from asr_recipe.search.base import Search
 from asr_recipe.search.beam import CtcBeam, TransducerBeam
 from asr_recipe.search.greedy import CtcGreedy, TransducerGreedy
 from asr_recipe.search.hotwords import load_hotwords
 from asr_recipe.search.ngram import load_ngram
-from asr_recipe.search.scorers import CtcScorer, TransducerScorer
+from asr_recipe.search.scorers import CtcScorer, TdtScorer, TransducerScorer
+from asr_recipe.search.tdt import TdtGreedy
 from asr_recipe.text.tokenizer import Tokenizer
 
-METHODS = ("greedy", "beam", "ctc_greedy", "ctc_beam")
+METHODS = ("greedy", "beam", "ctc_greedy", "ctc_beam", "rescore")
 # The transducer's predictor is a small language model already, so it wants less of another.
 LM_WEIGHTS = {"beam": 0.15, "ctc_beam": 0.5}
 BONUS_PER_LM_WEIGHT = 4.0  # about what a token costs in nats, so that the language model does not delete words
+
+
+def method_obstacle(model: ModelConfig, method: str) -> str | None:
+    """Why the model cannot be decoded by that method, if that is so."""
+    if "ctc" in method and not model.ctc:
+        return "needs a CTC head, and this model has none; training one needs loss.ctc_weight above 0"
+    if method == "rescore" and not model.attention_decoder:
+        return "needs an attention decoder, and this model has none; training one needs loss.attention_weight above 0"
+    if method == "beam" and model.durations:
+        way_out = "choose greedy or ctc_beam" if model.ctc else "hotwords, lm and nbest need a model with a CTC head"
+        return f"cannot skip frames, so it cannot search a token-and-duration transducer; {way_out}"
+    return None
 
 
 @dataclass
@@ -38,6 +52,7 @@ class DecodeOptions:
     lm: str | Path | None = None  # an ARPA file over the model's pieces
     lm_weight: float | None = None  # None takes it from LM_WEIGHTS
     lm_bonus: float | None = None  # added for each token; None is BONUS_PER_LM_WEIGHT * lm_weight
+    rescore_weight: float = 0.5  # of the attention decoder's log-probability; the first pass has 1
 
     @staticmethod
     def of(method: str | None, options: dict[str, Any]) -> "DecodeOptions":
@@ -53,7 +68,7 @@ class DecodeOptions:
                 require(
                     isinstance(value, Integral) and int(value) > 0, f"{name}={value!r} must be a whole number above 0"
                 )
-        for name in "blank_penalty", "hotword_weight", "lm_weight", "lm_bonus":
+        for name in "blank_penalty", "hotword_weight", "lm_weight", "lm_bonus", "rescore_weight":
             value = getattr(self, name)
             require(
                 value is None or (isinstance(value, Real) and math.isfinite(value)),
@@ -64,7 +79,7 @@ class DecodeOptions:
         self.method = self.method or ("beam" if needs_beam or self.beam else "greedy")
         require_choice("method", self.method, METHODS)
         require(
-            not needs_beam or "beam" in self.method,
+            not needs_beam or "greedy" not in self.method,
             f"method={self.method} cannot use {needs_beam}; choose beam or ctc_beam",
         )
 
@@ -79,13 +94,19 @@ class DecodeOptions:
 
     def search(self, model: AsrModel, tokenizer: Tokenizer) -> Search:
         method = str(self.method)
-        require(model.config.ctc or "ctc" not in method, f"method={method} needs a CTC head, and this model has none")
+        obstacle = method_obstacle(model.config, method)
+        require(not obstacle, f"method={method} {obstacle}")
+        if method == "rescore":
+            method = "ctc_beam" if model.config.durations else "beam"
         if not model.config.transducer:
             method = "ctc_" + method.removeprefix("ctc_")
         require(
             method == "greedy" or self.max_symbols_per_frame == 1,
             f"max_symbols_per_frame is for greedy transducer search, not {method}",
         )
+        if method == "greedy" and model.config.durations:
+            require(self.max_symbols_per_frame == 1, "max_symbols_per_frame is not for a model that predicts durations")
+            return TdtGreedy(TdtScorer(model, self.blank_penalty))
         if method == "greedy":
             return TransducerGreedy(TransducerScorer(model, self.blank_penalty), self.max_symbols_per_frame)
         if method == "ctc_greedy":
@@ -100,5 +121,8 @@ class DecodeOptions:
             bonus = BONUS_PER_LM_WEIGHT * weight if self.lm_bonus is None else self.lm_bonus
             automata["lm"] = load_ngram(Path(self.lm), tokenizer, weight, bonus, scorer.device)
         return search(
-            scorer, max(self.beam or (8 if self.hotwords else 4), self.nbest), automata, pooling=self.nbest == 1
+            scorer,
+            max(self.beam or (8 if self.hotwords else 4), self.nbest),
+            automata,
+            pooling=self.nbest == 1 and self.method != "rescore",
         )

@@ -51,6 +51,7 @@ class TransducerScorer(Scorer):
             grouped = embedding.unflatten(1, (predictor.conv.groups, -1))
             self.table = torch.einsum("vgi,goip->pvgo", grouped, taps).reshape(-1, embedding.shape[1]).contiguous()
         self.places = torch.arange(self.context_size, device=self.device) * len(embedding) - NO_TOKEN
+        self.evaluations = 0  # of the joiner so far: one for each hypothesis at each step
 
     def project(self, frames: Tensor) -> Tensor:
         return F.linear(frames, *self.encoder_proj)
@@ -62,7 +63,24 @@ class TransducerScorer(Scorer):
 
     def join(self, projected: Tensor, predicted: Tensor) -> Tensor:
         """Log-probabilities [..., V]."""
-        return self._log_probs((projected + predicted).tanh_())
+        return self._log_probs(self._hidden(projected, predicted))
+
+    def _hidden(self, projected: Tensor, predicted: Tensor) -> Tensor:
+        hidden = (projected + predicted).tanh_()
+        self.evaluations += hidden.shape[:-1].numel()
+        return hidden
+
+
+class TdtScorer(TransducerScorer):
+    def __init__(self, model: AsrModel, blank_penalty: float = 0.0) -> None:
+        super().__init__(model, blank_penalty)
+        self.durations = model.config.durations
+        self.duration_head = [part.detach().float() for part in (model.duration_head.weight, model.duration_head.bias)]
+
+    def join_with_duration(self, projected: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
+        """Log-probabilities [..., V], and the likeliest duration's place [...] in `durations`."""
+        hidden = self._hidden(projected, predicted)
+        return self._log_probs(hidden), F.linear(hidden, *self.duration_head).argmax(-1)
 
 
 def extended_context(context: Tensor, token: Tensor) -> Tensor:

@@ -1,0 +1,31 @@
+"""The second pass: the attention decoder's opinion of a beam search's hypotheses."""
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from asr_recipe.model.attention_decoder import AttentionDecoder
+from asr_recipe.search.base import Hypothesis
+
+
+def attention_scores(
+    decoder: AttentionDecoder,
+    frames: Tensor,
+    first_frame: int,
+    hypotheses: list[Hypothesis],
+    first_pass: Tensor,
+    after: Hypothesis | None = None,
+) -> Tensor:
+    """[K]: the log-probability of each hypothesis's tokens since `after`, given `frames` [T, dim].
+
+    All are 0, so that the scores `first_pass` [K] stand, where the decoder would only guess: if the first pass heard
+    no speech, or heard some before `first_frame`, where the frames begin.
+    """
+    emissions = [hypothesis.emissions(after) for hypothesis in hypotheses]
+    best = emissions[int(first_pass.argmax())]
+    if not best or best[0].frame < first_frame:
+        return torch.zeros_like(first_pass)
+    rows = [torch.tensor([emission.token for emission in row], dtype=torch.int64) for row in emissions]
+    tokens = pad_sequence(rows, batch_first=True).to(frames.device)
+    lengths = tokens.new_tensor([len(frames)]), tokens.new_tensor([len(row) for row in rows])
+    return decoder.log_likelihood(frames[None], lengths[0], tokens, lengths[1])
