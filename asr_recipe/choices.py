@@ -68,7 +68,9 @@ def for_finetuning(folder: Path) -> dict[str, Any]:
     source = ModelFolder.load(folder)
     model = source.model.config
     architecture = {
-        key: value for key, value in flatten(asdict(model), "model") if key not in ("model.ctc", "model.vocab_size")
+        key: value
+        for key, value in flatten(asdict(model), "model")
+        if key not in ("model.ctc", "model.attention_decoder", "model.vocab_size")
     }
     return (
         architecture
@@ -78,6 +80,7 @@ def for_finetuning(folder: Path) -> dict[str, Any]:
             "vocab.model": str(folder / read_json(folder / CONFIG)["tokenizer"]["file"]),
             "vocab.extend": True,
             "loss.ctc_weight": 0.3 if model.ctc else 0,
+            "loss.attention_weight": 0.8 if model.attention_decoder else 0,
             "schedule.kind": "plan",
             "schedule.lr": 0.01,
             # The model is past its warm-ups already.

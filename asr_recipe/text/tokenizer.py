@@ -72,7 +72,7 @@ class Tokenizer:
         """The same vocabulary with more tokens at its end."""
         if self._model is None:
             return Tokenizer(self.pieces + pieces, self.policy, None)
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
         proto = ModelProto.FromString(self._file_content())
         rarest = min(piece.score for piece in proto.pieces)
