@@ -67,27 +67,20 @@ class Choices:
 def for_finetuning(folder: Path) -> dict[str, Any]:
     source = ModelFolder.load(folder)
     model = source.model.config
-    architecture = {
-        key: value
-        for key, value in flatten(asdict(model), "model")
-        if key not in ("model.ctc", "model.attention_decoder", "model.vocab_size")
+    derived = ("model.ctc", "model.attention_decoder", "model.vocab_size")
+    inherited = dict(flatten({"model": asdict(model), "text": asdict(source.tokenizer.policy)}))
+    return {key: value for key, value in inherited.items() if key not in derived} | {
+        "features.sample_rate": source.sample_rate,
+        "vocab.model": str(folder / read_json(folder / CONFIG)["tokenizer"]["file"]),
+        "vocab.extend": True,
+        "loss.ctc_weight": 0.3 if model.ctc else 0,
+        "loss.attention_weight": 0.8 if model.attention_decoder else 0,
+        "schedule.kind": "plan",
+        "schedule.lr": 0.01,
+        # The model is past its warm-ups already.
+        "schedule.loss_warmup": 0,
+        "schedule.regulariser_start": 100000,
     }
-    return (
-        architecture
-        | dict(flatten(asdict(source.tokenizer.policy), "text"))
-        | {
-            "features.sample_rate": source.sample_rate,
-            "vocab.model": str(folder / read_json(folder / CONFIG)["tokenizer"]["file"]),
-            "vocab.extend": True,
-            "loss.ctc_weight": 0.3 if model.ctc else 0,
-            "loss.attention_weight": 0.8 if model.attention_decoder else 0,
-            "schedule.kind": "plan",
-            "schedule.lr": 0.01,
-            # The model is past its warm-ups already.
-            "schedule.loss_warmup": 0,
-            "schedule.regulariser_start": 100000,
-        }
-    )
 
 
 def for_model_size(hours: float, on_gpu: bool) -> dict[str, Any]:

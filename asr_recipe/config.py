@@ -25,7 +25,7 @@ from asr_recipe.train.config import TrainingSettings
 GROUPS = ("recipe", "vocab", "model")
 # These never pass through Hydra's grammar, which rejects "~", brackets, "=" and most of the world's letters.
 PATH_KEYS = (
-    *("work_dir", "exp_dir", "vocab.model", "finetune.model", "decode.hotwords", "decode.lm"),
+    *("work_dir", "exp_dir", "vocab.model", "finetune.model", "decode.hotwords", "decode.lm", "decode.align_model"),
     *("corpus.root", "corpus.train", "corpus.dev", "corpus.test", "corpus.noise", "corpus.word_times"),
 )
 
@@ -78,8 +78,8 @@ def load_config(overrides: dict[str, str], config_dir: Path | None = None) -> Co
         with initialize_config_module("asr_recipe.conf", version_base="1.3"):
             composed = compose("config", for_hydra)
         for key in PATH_KEYS:
-            value = _parse_path(key, overrides[key]) if key in overrides else OmegaConf.select(composed, key)
-            OmegaConf.update(composed, key, _absolute(key, value), merge=False)
+            path = _parse_path(key, overrides[key]) if key in overrides else OmegaConf.select(composed, key)
+            OmegaConf.update(composed, key, _absolute(key, path), merge=False)
         config = OmegaConf.to_object(composed)
     except (HydraException, OmegaConfBaseException) as error:
         lines = (str(cause).splitlines()[0] for cause in (error, error.__cause__) if cause)

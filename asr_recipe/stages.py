@@ -168,13 +168,15 @@ class Recipe:
     def _score(self, world: World) -> None:
         self._average(world, only_if_stale=True)
         corpus, decode, results_file = self.corpus, self.config.decode, self.exp / "results.json"
-        user_files = [content_key(Path(path)) for path in (decode.hotwords, decode.lm) if path]
+        used = decode.hotwords, decode.lm, decode.align_model and f"{decode.align_model}/{WEIGHTS}"
+        user_files = [content_key(Path(path)) for path in used if path]
         key = key_of(self._model_key(), corpus.key, asdict(decode), user_files)
         if not self._done(world, "results", key, results_file, self.exp / "report.html"):
             recognizer = Recognizer.load(self.exp / "model", world.device)
+            aligner = Recognizer.load(decode.align_model, world.device) if decode.align_model else None
             runs, manifests = decode.runs(recognizer.model.config), corpus.test | corpus.dev
             shares = {
-                name: world.gather(decode_share(recognizer, manifest, runs, world.rank, world.size))
+                name: world.gather(decode_share(recognizer, manifest, runs, world.rank, world.size, aligner))
                 for name, manifest in manifests.items()
             }
             if not world.leads:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,7 @@ class DecodeConfig:
     blank_penalty: float = 0.0
     hotwords: str | None = None  # a file of phrases, for the beam searches
     lm: str | None = None  # an ARPA file over the model's tokens, for the beam searches
+    align_model: str | None = None  # a model folder whose forced alignment stands in for missing reference word times
 
     def __post_init__(self) -> None:
         for method in self.methods or []:
@@ -49,6 +51,10 @@ class DecodeConfig:
         for name in "hotwords", "lm":
             path = getattr(self, name)
             require(path is None or Path(path).is_file(), f"decode.{name}={path}: no such file")
+        require(
+            not self.align_model or Path(self.align_model).is_dir(),
+            f"decode.align_model={self.align_model}: no such folder",
+        )
 
     def check(self, model: ModelConfig) -> None:
         for method in self.methods or []:
@@ -97,7 +103,12 @@ def read_cuts(manifest: Path) -> Iterator["Cut"]:
 
 
 def decode_share(
-    recognizer: Recognizer, manifest: Path, runs: dict[str, dict[str, Any]], rank: int, ranks: int
+    recognizer: Recognizer,
+    manifest: Path,
+    runs: dict[str, dict[str, Any]],
+    rank: int,
+    ranks: int,
+    aligner: Recognizer | None,
 ) -> list[Decoded]:
     """Every `ranks`-th utterance, from the `rank`-th on."""
     decoded: list[Decoded] = []
@@ -119,6 +130,10 @@ def decode_share(
             group.append((decoded[-1], load_samples(cut, recognizer.sample_rate)))
         except UserError as error:
             decoded[-1].problem = str(error)
+        if aligner and not words:
+            with suppress(UserError):  # what cannot be aligned is still scored, but has no delay
+                aligned = aligner.align(load_samples(cut, aligner.sample_rate), decoded[-1].text)
+                words += [(word.text, word.start, word.emitted) for word in aligned.words]
         if (seconds := seconds + cut.duration) > GROUP_SECONDS:
             decode_group()
             seconds = 0

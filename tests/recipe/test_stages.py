@@ -218,3 +218,18 @@ def test_real_corpora(test_data, tmp_path, settings, test_sets, request):
     if "recipe=custom" in settings:
         assert (results["test"]["greedy"]["utterances"], results["test"]["greedy"]["words"]) == (130, 773)
     shutil.rmtree(tmp_path / "data")
+
+
+def test_delay_is_measured_against_another_models_alignment(test_data, tmp_path):
+    for name, out in ("xs", tmp_path / "aligner"), ("xs_causal", tmp_path / "exp/model"):
+        files = test_data / "models" / name
+        assert main(["import-icefall", f"{files}/pretrained.pt", f"--tokenizer={files}/bpe.model", f"--out={out}"]) == 0
+    table, folder = tmp_path / "few.tsv", test_data / "corpora/libri7h"
+    table.write_text("\n".join((folder / "dev.tsv").read_text().splitlines()[:5]))
+    corpus = f"corpus.root={folder}", f"corpus.train={table}", f"corpus.dev={table}", f"work_dir={tmp_path}"
+    settings = "recipe=custom", "decode.methods=[greedy]", f"decode.align_model={tmp_path / 'aligner'}"
+    assert main(["run", "--stage=6", "--stop-stage=6", *corpus, *settings]) == 0
+    result = json.loads((tmp_path / "exp/results.json").read_text())["dev"]["greedy"]
+    assert result["delay"]["words"] == result["words"] - result["substitutions"] - result["deletions"] > 10
+    assert 0 < result["delay"]["median_ms"] < 600  # the streaming model waits for what the other can look ahead to
+    assert result["look_ahead_ms"] == 450

@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 
-import pytest
 import torch
 
 from asr_recipe.errors import Interrupted

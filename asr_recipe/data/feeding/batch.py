@@ -145,7 +145,7 @@ class BatchReader(Dataset):
     def _filler(self, rng: np.random.Generator, failures: list[str]) -> np.ndarray:
         """What an example's pauses are cut from: digital silence, hiss, or a noise clip, at a random level."""
         kind, gain = rng.integers(3), 10 ** rng.uniform(-2, 0)
-        filler = self._silence_and_hiss[min(kind, 1)]
+        filler = self._silence_and_hiss[int(kind > 0)]
         if kind == 2 and self.noise:
             item = int(rng.integers(len(self.noise)))
             # A third of MUSAN is speech, which the model must not learn to pass over.

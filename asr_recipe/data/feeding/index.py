@@ -107,7 +107,8 @@ class Index:
             path, key = entry["features"][column]
             return _read_features(self.folder.parent / path, key, frames)
         if "audio" in entry:
-            samples = _read_packed_audio(*entry["audio"], self.sample_rate)
+            archive, offset, size = entry["audio"]
+            samples = _read_packed_audio(archive, offset, size, self.sample_rate)
         else:
             samples = load_samples(deserialize_cut(json.loads(entry["cut"])), self.sample_rate)
         samples = at_speed(samples, self.speeds[column], self.sample_rate)
