@@ -45,6 +45,11 @@ class Config(TrainingSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.decode.check(self.model)
+        source = self.finetune.model
+        require(
+            not source or not (Path(source) == self.exp / "model" or Path(source).parent == self.exp / "checkpoints"),
+            f"finetune.model={source} belongs to this experiment, which would replace it; set another exp_dir",
+        )
 
     @property
     def work(self) -> Path:

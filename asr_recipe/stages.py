@@ -120,10 +120,12 @@ class Recipe:
         identity = {key: value for key, value in flatten(groups) if key not in FREE_SETTINGS} | {
             "text": asdict(config.text),
             "finetune.freeze": config.finetune.freeze,
-            "finetune.model is set": bool(config.finetune.model),
             "the vocabulary (vocab.*)": self.tokenizer.key,
-            "the training data (corpus.*, features.*)": data.key,
+            "the training data or noise (corpus.*, features.*)": data.key,
         }
+        source = config.finetune.model and Path(config.finetune.model) / WEIGHTS
+        if not source or source.is_file():  # a run can go on after its source model is gone
+            identity["the weights of finetune.model"] = source and content_key(source)
         if checkpoint:
             checkpoint.require_same_experiment(identity)
             step = checkpoint.progress.step
@@ -160,6 +162,7 @@ class Recipe:
 
         model = averaged_model(checkpoint, self.config.average, dev_error_rate)
         if world.leads:
+            self._mark_done("model", "")
             model.save(target)
             self._mark_done("model", key)
             log.info(f"Wrote {target}: {model.origin}")
@@ -181,7 +184,12 @@ class Recipe:
             }
             if not world.leads:
                 return
-            remove(self.exp / "transcripts")
+            for name, methods in (
+                read_json(results_file) if "results" in self._stamps() and results_file.exists() else {}
+            ).items():
+                for file in "reference", *methods:  # only our own files: exp_dir may be a folder of the user's
+                    remove(self.exp / "transcripts" / name / f"{file}.txt")
+            self._mark_done("results", "")
             sets = [
                 score_set(
                     name, [each for share in decoded for each in share], runs, recognizer, self.exp / "transcripts"
@@ -213,6 +221,7 @@ class Recipe:
             if obstacle := export_obstacle(model.model.config):
                 log.info(f"Skipped: {obstacle}")
                 return
+            self._mark_done("onnx", "")
             export_onnx(model, self.exp / "onnx", Chunking(*chunk) if model.model.config.causal else None)
             self._mark_done("onnx", key)
 
@@ -231,11 +240,10 @@ class Recipe:
         done = world.gather(stamps.get(name, "").startswith(key) and all(path.exists() for path in outputs))[0]
         if done and not quiet:
             log.info(f"Already done: {outputs[0]}")
-        if not done and world.leads:
-            self._mark_done(name, "")  # so that an interrupted stage is never taken for the earlier one
         return done
 
     def _mark_done(self, name: str, key: str) -> None:
+        """An empty key goes before each write, so that a new output is never left under the old one's stamp."""
         write_json(self.exp / ".stamps.json", self._stamps() | {name: key})
 
     @staticmethod

@@ -21,4 +21,4 @@ class PreparedCorpus:
     noise: Path | None  # cuts of at most 10 s, without supervisions
     missing_parts: list[str]  # not empty for a partial corpus
     digests: dict[Path, str]  # of each manifest and its audio, so that a change to one set leaves the others' features
-    training_key: str  # of the training audio and text, wherever the files lie
+    training_key: str  # of the training audio, text and noise, wherever the files lie

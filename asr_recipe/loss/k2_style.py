@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asr_recipe.errors import require, require_choice
-from asr_recipe.loss.lattice import length_mask
+from asr_recipe.features import length_mask
 from asr_recipe.loss.pruning import connected_ranges, in_ranges, spread, window_losses
 from asr_recipe.loss.transducer import (
     RNNT_TYPES,

@@ -7,12 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asr_recipe.errors import require
+from asr_recipe.features import length_mask
 from asr_recipe.kernels.trellis import sweep
-
-
-def length_mask(lengths: Tensor, size: int) -> Tensor:
-    """[B, size], true at the first `lengths` [B] positions."""
-    return torch.arange(size, device=lengths.device) < lengths[:, None]
 
 
 def _sweep(arcs: Tensor, last_state: Tensor, backend: str) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asr_recipe.loss.lattice import length_mask
+from asr_recipe.features import length_mask
 
 
 def window_losses(occupancy: Tensor, width: int) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asr_recipe.loss.lattice import length_mask
+from asr_recipe.features import length_mask
 
 
 def tdt_loss(

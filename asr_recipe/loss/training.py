@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asr_recipe.errors import UserError, require, require_choice, require_not_negative
+from asr_recipe.features import length_mask
 from asr_recipe.loss.joiner import joiner_scores
-from asr_recipe.loss.lattice import lattice, length_mask
+from asr_recipe.loss.lattice import lattice
 from asr_recipe.loss.pruning import connected_ranges, last_start, spread, window_losses
 from asr_recipe.loss.tdt import tdt_loss
 from asr_recipe.loss.transducer import RNNT_TYPES, arc_symbols, at_least_float32, smoothed_scores, transducer_loss

@@ -4,7 +4,7 @@ icefall tosses a coin at every Balancer and Whiten. Here all of them act togethe
 strength multiplied by four times icefall's probability, so a step takes one of just two paths.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -46,6 +46,7 @@ class Regulariser:
     count: Tensor | None = None  # where the schedules stand; a device scalar
     constrain: bool = False  # true on one batch in RHYTHM
     valid: Tensor | None = None  # [B, T], false on padding
+    known: dict[Schedule, Tensor] = field(default_factory=dict)  # most schedules recur in every layer
 
     @property
     def active(self) -> bool:
@@ -55,6 +56,13 @@ class Regulariser:
         return replace(self, valid=valid)
 
     def value(self, schedule: Schedule) -> Tensor:
+        if torch.compiler.is_compiling():  # the compiler merges repeats by itself
+            return self._evaluate(schedule)
+        if schedule not in self.known:
+            self.known[schedule] = self._evaluate(schedule)
+        return self.known[schedule]
+
+    def _evaluate(self, schedule: Schedule) -> Tensor:
         assert self.count is not None
         if not isinstance(schedule, tuple):
             return torch.full_like(self.count, schedule)

@@ -34,17 +34,25 @@ def fits_in_memory(step: TrainStep, utterances: int, frames: int, tokens: int) -
     device = step.world.device
     if device.type == "cpu":
         return True
-    torch.cuda.reset_peak_memory_stats(device)
-    try:
+
+    def run(utterances: int, frames: int, tokens: int) -> None:
         lengths = torch.ones(utterances, dtype=torch.int64, device=device)
         features = torch.randn(utterances * step.loss.views, frames, NUM_BINS, device=device)
         labels = lengths.new_ones(utterances, max(1, tokens))
         inputs = Inputs(features, frames * lengths.repeat(step.loss.views), labels, tokens * lengths)
         step.accumulate(inputs, chunking=None, constrain=True)
-        available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+    run(2, 100, 2)  # CUDA's libraries take their own memory on first use, and fail in their own ways without it
+    free, total = torch.cuda.mem_get_info(device)
+    available = free + torch.cuda.memory_reserved(device)
+    torch.cuda.set_per_process_memory_fraction(0.95 * available / total, device)
+    torch.cuda.reset_peak_memory_stats(device)
+    try:
+        run(utterances, frames, tokens)
         return torch.cuda.max_memory_allocated(device) <= USABLE_MEMORY * available
     except torch.OutOfMemoryError:
         return False
     finally:
         step.flat.grads.zero_()
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
         torch.cuda.empty_cache()

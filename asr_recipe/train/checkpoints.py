@@ -73,7 +73,7 @@ class Checkpoint:
 
 def by_step(folder: Path) -> dict[int, Path]:
     """The folder's step-N entries, oldest first."""
-    named = ((path.name.removeprefix("step-").removesuffix(".safetensors"), path) for path in folder.glob("step-*"))
+    named = ((path.name.removeprefix("step-"), path) for path in folder.glob("step-*"))
     return dict(sorted((int(step), path) for step, path in named if step.isdecimal()))
 
 
@@ -130,6 +130,7 @@ def sole_writer(exp_dir: Path) -> Iterator[None]:
                     raise
                 require(waited < 3, f"another run is writing to {exp_dir}; wait for it, or set exp_dir")
                 time.sleep(1)
-        for leftover in exp_dir.glob("*/.partial-*"):
-            remove(leftover)
+        for folder in "checkpoints", "averages":
+            for leftover in (exp_dir / folder).glob(".partial-*"):
+                remove(leftover)
         yield

@@ -31,7 +31,7 @@ class FlatParameters:
 
     def add_gradient(self, loss: Tensor) -> None:
         grads = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
-        torch._foreach_add_(self._grad_views, grads)
+        torch._foreach_add_(self._grad_views, [grad.contiguous() for grad in grads])  # or it takes a kernel each
 
     def dot(self, first: Tensor, second: Tensor) -> Tensor:
         """One inner product for each parameter. Unlike atomic adds, this rounds alike on every rank."""

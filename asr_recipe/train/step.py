@@ -46,13 +46,12 @@ class TrainStep:
         """Take this process's batches, each with the seed of its random draws, and update every process alike."""
         self._schedule.copy_(torch.tensor(values), non_blocking=True)
         sums: Sums = {}
-        count = 0
         for seed, inputs in batches:
             torch.manual_seed(seed)
             chunking = random.Random(seed).choice(self._chunkings)
             sums = add_sums(sums, self.accumulate(inputs, chunking, constrain=step % RHYTHM == 0))
-            count += 1
-        self.world.sum(self.flat.grads).div_(self.loss_scale * (count * self.world.size))
+        # A sum, not a mean, so that its size does not depend on how the step is split.
+        self.world.sum(self.flat.grads).div_(self.loss_scale)
         finite = self.optimiser.step(lr=self._schedule[0])
         if self.precision == torch.float16:
             # Doubles in 25 clean steps while it is small, and in 2000 from 32 on.

@@ -82,6 +82,7 @@ def joined(device_name: str, timeout_seconds: float) -> Iterator[World]:
         return
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds))
+    dist.all_reduce(torch.zeros(1, device=device))  # NCCL takes its memory, or says what is wrong, before all else
     yield world
     dist.destroy_process_group()
 

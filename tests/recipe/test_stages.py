@@ -52,6 +52,16 @@ def test_a_longer_plan_extends_a_run_and_renews_what_follows(experiment, capsys)
     assert ModelFolder.load(exp.folder / "model").origin.endswith("6 of 6")
 
 
+def test_scoring_again_replaces_only_its_own_files_and_keeps_the_chosen_average(experiment):
+    exp, stage_6 = experiment(), ["--stage=6", "--stop-stage=6"]
+    assert exp.run("average.fraction=0", "decode.methods=[beam]", "--stop-stage=6") == 0
+    (exp.folder / "transcripts/test/mine.txt").write_text("mine")
+    assert exp.run("--stage=5", "--stop-stage=5", "average.avg=99") == 1
+    assert exp.run(*stage_6) == 0
+    assert sorted(file.stem for file in (exp.folder / "transcripts/test").iterdir()) == ["greedy", "mine", "reference"]
+    assert ModelFolder.load(exp.folder / "model").origin.startswith("step ")
+
+
 def test_resuming_refuses_another_experiment_and_allows_another_test_set_or_moved_files(experiment, tones, capsys):
     exp = experiment()
     assert exp.run("train.stop_at=2") == 0
@@ -59,6 +69,10 @@ def test_resuming_refuses_another_experiment_and_allows_another_test_set_or_move
     assert "loss.prune_range: was 5, is now 4" in capsys.readouterr().err
     assert exp.run(f"corpus.train={tones / 'test.tsv'}") == 1
     assert "the training data" in capsys.readouterr().err
+    (noise := exp.folder.parent / "noise").mkdir()
+    shutil.copy(tones / "dev0.wav", noise)
+    assert exp.run(f"corpus.noise={noise}") == 1
+    assert "or noise" in capsys.readouterr().err
     assert exp.run("train.stop_at=3", f"corpus.test={tones / 'dev.tsv'}") == 0
     assert "Features already done" in capsys.readouterr().err
     moved = shutil.copytree(tones, exp.folder.parent / "moved", ignore=shutil.ignore_patterns("work"))
@@ -181,6 +195,15 @@ class TestFinetuning:
         old, new = ModelFolder.load(source).tokenizer, ModelFolder.load(exp.checkpoint.folder).tokenizer
         assert new.pieces == [*old.pieces, "Ö", "Ü"]
         assert (new.decode(new.encode("müd löw")), new.encode("HIGH")) == ("MÜD LÖW", old.encode("HIGH"))
+
+    def test_the_source_is_never_replaced_and_is_part_of_the_experiment(self, experiment, source, capsys):
+        assert experiment("source").run(f"finetune.model={source}") == 1
+        assert "would replace it" in capsys.readouterr().err
+        exp = experiment()
+        assert exp.run(f"finetune.model={source}", "train.stop_at=1") == 0
+        assert experiment("source").run("train.max_steps=3", "vocab=char", "model.joiner_dim=12", "--stop-stage=5") == 0
+        assert exp.run(f"finetune.model={source}") == 1
+        assert "the weights of finetune.model" in capsys.readouterr().err
 
     @pytest.mark.parametrize(
         ("setting", "message"),

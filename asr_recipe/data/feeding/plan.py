@@ -138,7 +138,7 @@ class BatchPlan:
         with closing(prefetched(self._reader, map(self.request, indices), workers, pin)) as batches:
             for batch in batches:
                 for failure in batch.failures:
-                    log.warning("Left out of its batch: %s", failure)
+                    log.error("Left out of its batch: %s", failure)  # the level that every rank prints
                 recent.append((len(batch.failures), len(batch.ids)))
                 if batch.failures:
                     failed, read = map(sum, zip(*recent))

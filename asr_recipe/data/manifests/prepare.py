@@ -122,7 +122,8 @@ def _build(
         manifests["train"][name] = str(shar)
         digests[str(shar)] = contents[name] = _input_key(shar)
     # Keyed by contents alone, so that touching or restoring a file does not make it another experiment.
-    keys = {"digests": digests, "training_key": key_of(sample_rate, [contents[name] for name in manifests["train"]])}
+    trained_on = [contents[name] for name in (*manifests["train"], *manifests["noise"])]
+    keys = {"digests": digests, "training_key": key_of(sample_rate, trained_on)}
     facts = keys | {"sample_rate": sample_rate, "missing_parts": missing, "warnings": reports.warnings(report)}
     write_json(folder / "corpus.json", facts | manifests)
 
