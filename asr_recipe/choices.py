@@ -75,6 +75,7 @@ def for_finetuning(folder: Path) -> dict[str, Any]:
         "vocab.extend": True,
         "loss.ctc_weight": 0.3 if model.ctc else 0,
         "loss.attention_weight": 0.8 if model.attention_decoder else 0,
+        "train.optimiser": "scaled_adam",
         "schedule.kind": "plan",
         "schedule.lr": 0.01,
         # The model is past its warm-ups already.

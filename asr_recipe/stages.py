@@ -184,9 +184,8 @@ class Recipe:
             }
             if not world.leads:
                 return
-            for name, methods in (
-                read_json(results_file) if "results" in self._stamps() and results_file.exists() else {}
-            ).items():
+            earlier = read_json(results_file) if "results" in self._stamps() and results_file.exists() else {}
+            for name, methods in earlier.items():
                 for file in "reference", *methods:  # only our own files: exp_dir may be a folder of the user's
                     remove(self.exp / "transcripts" / name / f"{file}.txt")
             self._mark_done("results", "")

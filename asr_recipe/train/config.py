@@ -21,6 +21,7 @@ class TrainConfig:
     batch_seconds: float | None = None  # the most that one process takes at once; null fits it to memory
     chunk_sizes: list[int] = field(default_factory=lambda: [16, 32, 64, -1])  # a causal model draws one per batch
     left_contexts: list[int] = field(default_factory=lambda: [64, 128, 256, -1])
+    optimiser: str = "scaled_adam"  # icefall's; or muon, which learns a small corpus in fewer steps
     regularise: bool = True  # false turns off the model's dropout, skipping and constraints
     device: str = "auto"  # cpu or cuda
     precision: str = "auto"  # float32 on a CPU; bfloat16 on a GPU, or scaled float16 below compute capability 8
@@ -34,6 +35,7 @@ class TrainConfig:
         require_positive("train", self, "epochs", "max_steps", "stop_at", "step_seconds", "batch_seconds")
         require_positive("train", self, "log_every", "validate_every", "checkpoint_every", "keep_checkpoints")
         require_positive("train", self, "timeout_seconds")
+        require_choice("train.optimiser", self.optimiser, ("scaled_adam", "muon"))
         require_choice("train.device", self.device, ("auto", "cpu", "cuda"))
         require_choice("train.precision", self.precision, ("auto", "float32", "bfloat16", "float16"))
         require(self.chunk_sizes and self.left_contexts, "train.chunk_sizes and train.left_contexts cannot be empty")

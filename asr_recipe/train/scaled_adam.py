@@ -47,15 +47,20 @@ class ScaledAdam:
         correction = 1 - BETA2 ** (self.steps + 1)
         deviation = (self.square_mean / torch.where(correction < 0.99, correction, 1)).sqrt_().add_(EPSILON)
         growth = self._size_step(lr, finite)
-        rate = -lr * torch.where(self._is_scalar, SCALAR_RATE, self.rms.clamp(min=MIN_RMS))
-        change = grads.div_(deviation).mul_(self.flat.spread(rate)).addcmul_(values, self.flat.spread(growth))
+        rate = lr * torch.where(self._is_scalar, SCALAR_RATE, self.rms.clamp(min=MIN_RMS))
+        grads.div_(deviation)
 
-        values.addcmul_(self.momentum.lerp_(change, (1 - BETA1) * live), live)
+        values.addcmul_(self._update(rate, growth, live), live)
         values[self._scalar_blocks] = values[self._scalar_blocks].clamp(-SCALAR_LIMIT, SCALAR_LIMIT)
         grads.zero_()
         self.steps += finite
         self.skipped_in_a_row.add_(1).mul_(~finite)
         return finite
+
+    def _update(self, rate: Tensor, growth: Tensor, live: Tensor) -> Tensor:
+        """What to add to the values, from the normalised gradients and each parameter's step size and growth."""
+        change = self.flat.grads.mul_(self.flat.spread(-rate)).addcmul_(self.flat.values, self.flat.spread(growth))
+        return self.momentum.lerp_(change, (1 - BETA1) * live)
 
     def _measure_rms(self) -> Tensor:
         return (self.flat.dot(self.flat.values, self.flat.values) / self.flat.sizes).sqrt()

@@ -12,6 +12,7 @@ from asr_recipe.model.regulariser import INFERENCE, RHYTHM, Regulariser
 from asr_recipe.model.streaming import Chunking
 from asr_recipe.train.config import TrainConfig
 from asr_recipe.train.flat import FlatParameters
+from asr_recipe.train.muon import Muon
 from asr_recipe.train.objective import Inputs, objective
 from asr_recipe.train.scaled_adam import ScaledAdam
 from asr_recipe.train.schedule import ScheduleValues
@@ -36,7 +37,7 @@ class TrainStep:
     def __init__(self, model: AsrModel, loss: LossConfig, config: TrainConfig, world: World) -> None:
         self.model, self.loss, self.config, self.world = model.to(world.device), loss, config, world
         self.flat = FlatParameters({name: value for name, value in model.named_parameters() if value.requires_grad})
-        self.optimiser = ScaledAdam(self.flat)
+        self.optimiser = {"scaled_adam": ScaledAdam, "muon": Muon}[config.optimiser](self.flat)
         self.precision = choose_precision(config.precision, world.device)
         self.loss_scale = torch.ones((), device=world.device)  # stays at 1 unless the precision is float16
         self._chunkings = config.chunkings() if model.config.causal else [None]

@@ -12,5 +12,7 @@ loss:
 schedule:
   kind: plan
   lr: 0.04
+train:
+  optimiser: muon
 average:
   fraction: 0.1

@@ -20,6 +20,7 @@ augment:
   time_mask_fraction: 0.05
 train:
   step_seconds: 25
-  epochs: 8
+  epochs: 7
+  optimiser: muon
 average:
   fraction: 0.1

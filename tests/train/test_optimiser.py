@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 from asr_recipe.config import load_config
 from asr_recipe.train.flat import FlatParameters
+from asr_recipe.train.muon import STEP_RMS, Muon
 from asr_recipe.train.scaled_adam import ScaledAdam
 from asr_recipe.train.schedule import Position, ScheduleConfig
 
@@ -53,3 +54,24 @@ def test_t9_latency_terms_start_only_after_warm_up(kind):
     assert all(values.latency_scale == 0 for values in run if values.warmth < 1)
     assert run[0].warmth < 0.01
     assert run[-1].latency_scale == 1
+
+
+@pytest.mark.parametrize("shape", [(40, 90), (90, 40)])
+def test_muon_steps_along_the_polar_factor_and_leaves_other_tensors_to_scaled_adam(shape):
+    torch.manual_seed(0)
+    start = {"encoder.weight": torch.randn(shape), "encoder.bias": torch.randn(40), "joiner.weight": torch.randn(shape)}
+    grads, steps = {name: torch.randn_like(value) for name, value in start.items()}, []
+    for kind in ScaledAdam, Muon:
+        flat = FlatParameters({name: torch.nn.Parameter(value.clone()) for name, value in start.items()})
+        optimiser = kind(flat)
+        for scale in torch.nan, 1:  # the first step must be skipped
+            for name, grad in flat.named(flat.grads).items():
+                grad.copy_(scale * grads[name])
+            optimiser.step(torch.tensor(0.01))
+        steps.append({name: value.data - start[name] for name, value in flat.parameters.items()})
+    adam, muon = steps
+    assert all(torch.equal(adam[name], muon[name]) for name in ("encoder.bias", "joiner.weight"))
+    left, _, right = torch.linalg.svd(adam["encoder.weight"], full_matrices=False)
+    in_its_basis = left.T @ muon["encoder.weight"] @ right.T / (0.01 * STEP_RMS * 90**0.5)
+    assert (in_its_basis - torch.eye(40)).abs().max() < 0.35  # the iteration trades exactness for speed
+    assert (in_its_basis - in_its_basis.diag().diag()).abs().max() < 0.01

@@ -36,7 +36,7 @@ def test_t5_workers_and_resuming_give_the_same_batches(common):
         assert all(torch.equal(getattr(one, name), getattr(other, name)) for name in ("inputs", "tokens", "noise"))
 
 
-@pytest.mark.parametrize(("method", "end"), [("spawn", "exits"), ("fork", "killed")])
+@pytest.mark.parametrize(("method", "end"), [("spawn", "exits"), ("fork", "killed"), ("forkserver", "killed")])
 def test_workers_survive_signals_to_the_group_and_end_with_the_trainer(common, tmp_path, method, end):
     shop, corpus = common
     plan = shop.training_set(corpus).plan(8, 0)
