@@ -36,12 +36,15 @@ def in_pool(function: Callable[[Any], Any], jobs: Iterable[Any], parallel: bool)
 
 def prefetched(source: Dataset, requests: Iterable[Any], workers: int, pin: bool) -> Generator[Any, None, None]:
     """`source[request]` for each request in order, made ahead of time by `workers` processes (0: on demand)."""
+    # A fork server, the default from Python 3.14, would die of a signal to the whole job and take the workers along.
+    context = "spawn" if workers and multiprocessing.get_start_method() == "forkserver" else None
     loader = DataLoader(
         source,
         batch_size=None,
         sampler=requests,
         collate_fn=_unchanged,
         num_workers=workers,
+        multiprocessing_context=context,
         pin_memory=pin,
         worker_init_fn=_start_loader_worker,
         generator=torch.Generator(),  # or it would draw a seed from the global generator
