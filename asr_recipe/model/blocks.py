@@ -21,7 +21,9 @@ def swoosh_r(x: Tensor) -> Tensor:
 
 
 def _swoosh(x: Tensor, shift: float, offset: float) -> Tensor:
-    return (_Swoosh.apply if x.requires_grad else _Swoosh.forward)(x, shift, offset)
+    # The compiler fuses the plain form by itself, and in PyTorch 2.11 it loses the gradient of the other.
+    own_derivative = x.requires_grad and not torch.compiler.is_compiling()
+    return (_Swoosh.apply if own_derivative else _Swoosh.forward)(x, shift, offset)
 
 
 class _Swoosh(torch.autograd.Function):

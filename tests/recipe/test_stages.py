@@ -82,7 +82,10 @@ def test_resuming_refuses_another_experiment_and_allows_another_test_set_or_move
 
 def test_averages_equal_the_mean_of_the_checkpoints(experiment, capsys):
     exp = experiment()
-    assert exp.run("train.checkpoint_every=1", "train.keep_checkpoints=100", "--stop-stage", "5") == 0
+    assert (
+        exp.run("train.checkpoint_every=1", "train.keep_checkpoints=100", "average.fraction=0.3", "--stop-stage", "5")
+        == 0
+    )
     progress = exp.checkpoint.progress
     per_epoch, last = progress.batches_per_epoch, progress.step
 
