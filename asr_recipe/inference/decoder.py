@@ -12,7 +12,8 @@ from asr_recipe.inference.result import Result, Span, ranked
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.search.base import Hypothesis
 from asr_recipe.search.options import DecodeOptions
-from asr_recipe.search.rescoring import attention_scores
+from asr_recipe.search.rescoring import second_pass_scores
+from asr_recipe.search.scorers import CtcScorer
 from asr_recipe.text.tokenizer import Tokenizer
 
 TAIL_FRAMES = 30  # of padding after a causal model's input, in which it emits the last word
@@ -74,9 +75,10 @@ class Decoder:
     def second_pass(
         self, frames: Tensor, start: int, hypotheses: list[Hypothesis], scores: Tensor, after: Hypothesis | None = None
     ) -> Tensor:
-        """What rescoring adds to one utterance's `scores` [K]; see `attention_scores`."""
-        decoder = self.model.attention_decoder
-        return self.options.rescore_weight * attention_scores(decoder, frames, start, hypotheses, scores, after)
+        """What rescoring adds to one utterance's `scores` [K]; see `second_pass_scores`."""
+        with_ctc = self.model.config.ctc and not isinstance(self.search.scorer, CtcScorer)  # or it has spoken already
+        added = second_pass_scores(self.model, with_ctc, frames, start, hypotheses, scores, after)
+        return self.options.rescore_weight * added
 
     def result(
         self,

@@ -52,7 +52,7 @@ class DecodeOptions:
     lm: str | Path | None = None  # an ARPA file over the model's pieces
     lm_weight: float | None = None  # None takes it from LM_WEIGHTS
     lm_bonus: float | None = None  # added for each token; None is BONUS_PER_LM_WEIGHT * lm_weight
-    rescore_weight: float = 0.5  # of the attention decoder's log-probability; the first pass has 1
+    rescore_weight: float = 0.5  # of the second pass's log-probabilities; the first pass has 1
 
     @staticmethod
     def of(method: str | None, options: dict[str, Any]) -> "DecodeOptions":

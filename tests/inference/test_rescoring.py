@@ -23,6 +23,13 @@ def recognizer(synthetic):
     return Recognizer(ModelFolder(model, source.tokenizer, 16000))
 
 
+def ctc_score(model, frames, count, ids):
+    log_probs = model.ctc_log_probs(frames).transpose(0, 1)
+    return -float(
+        torch.nn.functional.ctc_loss(log_probs, torch.tensor([ids]), count, torch.tensor([len(ids)]), reduction="sum")
+    )
+
+
 @torch.no_grad()
 def test_the_n_best_list_is_ranked_by_both_passes(recognizer, utterances):
     samples, features = utterances["utt4"]
@@ -35,7 +42,8 @@ def test_the_n_best_list_is_ranked_by_both_passes(recognizer, utterances):
     for result in first.alternatives:
         ids, count = result.token_ids, model.encoder.output_frames(arguments[1])
         logits = model.attention_decoder(frames, count, torch.tensor([ids]), torch.tensor([len(ids)]), INFERENCE)
-        expected[tuple(ids)] = result.score + 3 * float(logits[0].log_softmax(1)[range(len(ids) + 1), [*ids, 1]].sum())
+        attention = float(logits[0].log_softmax(1)[range(len(ids) + 1), [*ids, 1]].sum())
+        expected[tuple(ids)] = result.score + 3 * (attention + ctc_score(model, frames, count, ids))
     assert {tuple(each.token_ids): each.score for each in second.alternatives} == pytest.approx(expected, abs=1e-2)
     assert tuple(second.token_ids) == max(expected, key=expected.get) != tuple(first.token_ids)
     results = recognizer.transcribe([samples[:0], samples, np.zeros(8000, np.float32)], "rescore")
@@ -60,6 +68,7 @@ def test_a_stream_ends_with_the_second_pass(recognizer, utterances):
         for each in second.alternatives:
             tokens = torch.tensor([each.token_ids]), torch.tensor([len(each.token_ids)])
             added = float(recognizer.model.attention_decoder.log_likelihood(frames, count, *tokens))
+            added += ctc_score(recognizer.model, frames, count, each.token_ids)
             assert each.score == pytest.approx(before[tuple(each.token_ids)] + 0.5 * added, abs=1e-2)
     assert finished(recognizer, samples[:0], "rescore")[0].text == ""
 
