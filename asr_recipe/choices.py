@@ -80,6 +80,7 @@ def for_finetuning(folder: Path) -> dict[str, Any]:
         "schedule.lr": 0.01,
         # The model is past its warm-ups already.
         "schedule.loss_warmup": 0,
+        "schedule.latency_start": 0,
         "schedule.regulariser_start": 100000,
     }
 

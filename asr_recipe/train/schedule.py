@@ -37,6 +37,7 @@ class ScheduleConfig:
     # plan, in fractions of the run:
     lr_warmup: float = 0.03
     loss_warmup: float = 0.1
+    latency_start: float = 0.4  # FastEmit and the delay penalty wait until even a short run emits words
     decay: float = 0.5  # the last part, over which the learning rate falls to zero
     regulariser_start: float = 0  # the regularisers' schedules run from this count
     regulariser_end: float = 120000  # to this one; most of them settle at 20000
@@ -46,7 +47,7 @@ class ScheduleConfig:
         require_positive("schedule", self, "lr", "reference_seconds", "lr_batches", "lr_epochs", "decay")
         require_not_negative("schedule", self, "lr_warmup_batches", "loss_warmup_batches")
         require_not_negative("schedule", self, "regulariser_start", "regulariser_end")
-        for name in "warmup_start", "lr_warmup", "loss_warmup", "decay":
+        for name in "warmup_start", "lr_warmup", "loss_warmup", "latency_start", "decay":
             require(0 <= getattr(self, name) <= 1, f"schedule.{name}={getattr(self, name)} must be from 0 to 1")
 
     def at(self, position: Position) -> ScheduleValues:
@@ -54,13 +55,14 @@ class ScheduleConfig:
             clock, lr_warmup = position.seconds_after / self.reference_seconds, self.lr_warmup_batches
             epochs, loss_warmup = math.floor(position.epochs_before), self.loss_warmup_batches
             decay = ((1 + (clock / self.lr_batches) ** 2) * (1 + (epochs / self.lr_epochs) ** 2)) ** -0.25
-            count = position.seconds_before / 600
+            count, latency = position.seconds_before / 600, _ramp(clock - loss_warmup, loss_warmup)
         else:
             clock, lr_warmup, loss_warmup = position.fraction_before, self.lr_warmup, self.loss_warmup
             decay = _ramp(1 - clock, self.decay)
             count = self.regulariser_start + clock * (self.regulariser_end - self.regulariser_start)
+            latency = _ramp(clock - max(self.latency_start, loss_warmup), loss_warmup)
         lr = self.lr * decay * (self.warmup_start + (1 - self.warmup_start) * _ramp(clock, lr_warmup))
-        return ScheduleValues(lr, count, _ramp(clock, loss_warmup), _ramp(clock - loss_warmup, loss_warmup))
+        return ScheduleValues(lr, count, _ramp(clock, loss_warmup), latency)
 
 
 def _ramp(time: float, length: float) -> float:
