@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 
 from asr_recipe.errors import Interrupted, UserError
+from asr_recipe.host import share_cores_politely
 
 # name: (module in asr_recipe.commands, summary)
 COMMANDS = {
@@ -39,6 +40,7 @@ def main(arguments: list[str] | None = None) -> int:
     getattr(module, f"add_{function}_arguments")(parser)
     options = parser.parse_intermixed_args(arguments[1:])
 
+    share_cores_politely()
     _start_logging(timed=name == "run")
     try:
         return getattr(module, function)(options)

@@ -13,6 +13,10 @@ import sys
 import time
 from pathlib import Path
 
+from asr_recipe.host import share_cores_politely
+
+share_cores_politely()  # as the command does
+
 import torch
 
 from asr_recipe.config import load_config, parse_overrides

@@ -91,6 +91,9 @@ def _curves(history: Sequence[Mapping[str, float]]) -> str:
             if "/" in key and isinstance(value, int | float) and math.isfinite(value):
                 split, quantity = key.split("/", 1)
                 charts[quantity][split].append((row["step"], value))
+    for count in "left_out", "skipped", "utterances":  # worth a chart only if they ever change
+        if len({value for series in charts.get(count, {}).values() for _, value in series}) == 1:
+            del charts[count]
     first = [quantity for quantity in ("loss", "wer", "cer") if quantity in charts]
     pictures = [line_chart(quantity, charts[quantity]) for quantity in dict.fromkeys([*first, *charts])]
     return f"<h2>Training</h2>{_columns(pictures)}" if pictures else ""

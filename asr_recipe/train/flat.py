@@ -17,6 +17,7 @@ class FlatParameters:
         self._owners = torch.repeat_interleave(self.block_counts)
         self.values = torch.zeros(len(self._owners), BLOCK, device=device)
         self.grads = torch.zeros_like(self.values)
+        self.scratch = torch.zeros_like(self.values)  # allocating this much in each step is slow on a CPU
         self._grad_views = list(self.named(self.grads).values())
         for parameter, view in zip(parameters.values(), self.named(self.values).values()):
             parameter.data = view.copy_(parameter.detach())
@@ -35,7 +36,8 @@ class FlatParameters:
 
     def dot(self, first: Tensor, second: Tensor) -> Tensor:
         """One inner product for each parameter. Unlike atomic adds, this rounds alike on every rank."""
-        return torch.segment_reduce(torch.linalg.vecdot(first, second), "sum", lengths=self.block_counts, unsafe=True)
+        by_block = torch.mul(first, second, out=self.scratch).sum(1)
+        return torch.segment_reduce(by_block, "sum", lengths=self.block_counts, unsafe=True)
 
     def spread(self, per_parameter: Tensor) -> Tensor:
         """One value for each parameter, shaped to broadcast against a buffer."""

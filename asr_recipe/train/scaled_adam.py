@@ -43,12 +43,12 @@ class ScaledAdam:
         grads.nan_to_num_(0, 0, 0).mul_(factor)
         live = finite.float()
 
-        self.square_mean.lerp_(grads.square(), (1 - BETA2) * live)
+        self.square_mean.lerp_(torch.mul(grads, grads, out=self.flat.scratch), (1 - BETA2) * live)
         correction = 1 - BETA2 ** (self.steps + 1)
-        deviation = (self.square_mean / torch.where(correction < 0.99, correction, 1)).sqrt_().add_(EPSILON)
         growth = self._size_step(lr, finite)
         rate = lr * torch.where(self._is_scalar, SCALAR_RATE, self.rms.clamp(min=MIN_RMS))
-        grads.div_(deviation)
+        deviation = torch.div(self.square_mean, torch.where(correction < 0.99, correction, 1), out=self.flat.scratch)
+        grads.div_(deviation.sqrt_().add_(EPSILON))
 
         values.addcmul_(self._update(rate, growth, live), live)
         values[self._scalar_blocks] = values[self._scalar_blocks].clamp(-SCALAR_LIMIT, SCALAR_LIMIT)

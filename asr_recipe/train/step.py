@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from asr_recipe.host import keep_freed_memory
 from asr_recipe.loss.training import LossConfig
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.model.regulariser import INFERENCE, RHYTHM, Regulariser
@@ -36,6 +37,8 @@ def add_sums(total: Sums, more: Sums) -> Sums:
 class TrainStep:
     def __init__(self, model: AsrModel, loss: LossConfig, config: TrainConfig, world: World) -> None:
         self.model, self.loss, self.config, self.world = model.to(world.device), loss, config, world
+        if world.device.type == "cpu":
+            keep_freed_memory()
         self.flat = FlatParameters({name: value for name, value in model.named_parameters() if value.requires_grad})
         self.optimiser = {"scaled_adam": ScaledAdam, "muon": Muon}[config.optimiser](self.flat)
         self.precision = choose_precision(config.precision, world.device)
