@@ -88,8 +88,8 @@ def load_config(overrides: dict[str, str], config_dir: Path | None = None) -> Co
         config = OmegaConf.to_object(composed)
     except (HydraException, OmegaConfBaseException) as error:
         lines = (str(cause).splitlines()[0] for cause in (error, error.__cause__) if cause)
-        key = getattr(error, "full_key", None)
-        raise UserError(f"bad setting{f' {key}' if key else ''}: {': '.join(lines)}") from error
+        culprit = getattr(error, "full_key", None)
+        raise UserError(f"bad setting{f' {culprit}' if culprit else ''}: {': '.join(lines)}") from error
     assert isinstance(config, Config)
     return config
 
