@@ -2,6 +2,8 @@
 
 import os
 import signal
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,7 +34,7 @@ class World:
     def sum(self, tensor: Tensor) -> Tensor:
         """In place, over all processes."""
         if self.size > 1:
-            with self._peers_needed():
+            with self.peers_needed():
                 dist.all_reduce(tensor)
         return tensor
 
@@ -43,12 +45,12 @@ class World:
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            with self._peers_needed():
+            with self.peers_needed():
                 dist.all_gather_object(values, value)
         return values
 
     @contextmanager
-    def _peers_needed(self) -> Iterator[None]:
+    def peers_needed(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -81,10 +83,35 @@ def joined(device_name: str, timeout_seconds: float) -> Iterator[World]:
         yield world
         return
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds))
+    timeout = timedelta(seconds=timeout_seconds)
+    with world.peers_needed():
+        store = _fresh_part(next(dist.rendezvous("env://", timeout=timeout))[0], world, timeout_seconds)
+    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
     dist.all_reduce(torch.zeros(1, device=device))  # NCCL takes its memory, or says what is wrong, before all else
     yield world
     dist.destroy_process_group()
+
+
+def _fresh_part(store: dist.Store, world: World, timeout_seconds: float) -> dist.Store:
+    """A part of the store that no earlier attempt has written to.
+
+    torchrun keeps its store over a restart, so a process could find a dead peer's address there and wait for ever.
+    Nodes count their restarts differently, so the leader picks a name, and tells it to each process's own new name.
+    """
+    name = uuid.uuid4().hex
+    if not world.leads:
+        store.set(f"asking/{world.rank}", name)
+        part = dist.PrefixStore(store.get(f"answer/{name}").decode(), store)
+        part.add("joined", 1)
+        return part
+    part, deadline = dist.PrefixStore(name, store), time.monotonic() + timeout_seconds
+    while part.add("joined", 0) < world.size - 1:
+        if time.monotonic() > deadline:
+            raise RuntimeError("not every process has joined")
+        for rank in range(1, world.size):
+            store.set(f"answer/{store.get(f'asking/{rank}').decode()}", name)
+        time.sleep(0.05)
+    return part
 
 
 @contextmanager

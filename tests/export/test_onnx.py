@@ -1,3 +1,4 @@
+import copy
 import re
 from dataclasses import replace
 
@@ -41,14 +42,19 @@ def exported(tmp_path_factory, waveforms):
 
 
 def assert_encoder_matches(file, model, lengths):
+    """Against PyTorch in float64: in float32 its own rounding takes up most of the tolerance."""
+    model = copy.deepcopy(model).double()
+    for layer in (layer for stack in model.encoder.stacks for layer in stack.layers):
+        layer.attention_weights.position_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
     lengths = torch.tensor(lengths)
     features = 3 * torch.randn(len(lengths), lengths.max(), 80, generator=torch.Generator().manual_seed(1)) - 6
     features[~length_mask(lengths, features.shape[1])] = PADDING
     got, got_lengths = file(features, lengths)
     for row, length in enumerate(lengths):
-        frames, [count] = model.encode(features[row : row + 1, :length], length[None])
+        frames, [count] = model.encode(features[row : row + 1, :length].double(), length[None])
         assert got_lengths[row] == count
-        torch.testing.assert_close(got[row, :count], model.joiner.encoder_proj(frames)[0, :count], atol=1e-4, rtol=0)
+        expected = model.joiner.encoder_proj(frames)[0, :count]
+        torch.testing.assert_close(got[row, :count].double(), expected, atol=1e-4, rtol=0)
 
 
 def test_e1_the_start_context_gives_the_same_first_logits(exported):

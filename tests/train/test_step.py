@@ -57,14 +57,15 @@ class NoDropping(Regulariser):
     [(None, False, Regulariser, "eager"), (Chunking(8, 16), True, NoDropping, "aot_eager")],
 )
 def test_forward_pass_compiles_without_a_graph_break(chunking, constrain, kind, backend):
-    model, regulariser = small_model(causal=chunking is not None, factors=[2]), kind(3000 * ONE, constrain)
+    model = small_model(causal=chunking is not None, factors=[2])
     compiled = torch.compile(objective, fullgraph=True, backend=backend, dynamic=False)
-    expected = gradients(objective, model, batch(), chunking, regulariser)
-    torch.testing.assert_close(
-        gradients(compiled, model, batch(), chunking, regulariser), expected, atol=1e-4, rtol=1e-4
-    )
+
+    def at(count, function):
+        return gradients(function, model, batch(), chunking, kind(count * ONE, constrain))
+
+    torch.testing.assert_close(at(3000, compiled), at(3000, objective), atol=1e-4, rtol=1e-4)
     with torch.compiler.set_stance("fail_on_recompile"):  # the schedules move, the graph stays
-        gradients(compiled, model, batch(), chunking, kind(9000 * ONE, constrain))
+        at(9000, compiled)
 
 
 def test_a_step_never_reads_a_device_value():
