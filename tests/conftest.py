@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -20,6 +21,15 @@ def test_data():
     if not (folder := os.environ.get("ASR_RECIPE_TEST_DATA")):
         pytest.skip("ASR_RECIPE_TEST_DATA is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture(autouse=True)
+def logging_as_it_was():
+    """The command sets logging up for its process, which here is shared with later tests."""
+    yield
+    logger = logging.getLogger("asr_recipe")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
 
 
 def pytest_runtest_setup(item):
