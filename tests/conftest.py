@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.graph_recorder import TapeRecorder
+
 torch.set_num_threads(1)  # the tests run in parallel processes
 os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -35,3 +37,11 @@ def logging_as_it_was():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def graph_device(request, monkeypatch):
+    """A device on which `Graphed` works: a CPU with the stand-in recorder, and a GPU."""
+    if request.param == "cpu":
+        monkeypatch.setattr("asr_recipe.graphs.Recorder", TapeRecorder)
+    return torch.device(request.param)
