@@ -1,0 +1,56 @@
+"""Relative-position attention weights in plain PyTorch. `attention_triton` must equal this."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asr_recipe.kernels import use_triton
+
+MASKED_SCORE = -1000.0
+SCORE_LIMIT = 25.0
+
+
+def attention_weights(
+    query: Tensor,
+    key: Tensor,
+    position_query: Tensor,
+    position_key: Tensor,
+    forbidden: Tensor,
+    penalty: Tensor | None = None,
+) -> Tensor:
+    """The softmax over keys of content plus position scores: [B, H, queries, keys], in the query's dtype.
+
+    `query` is [B, queries, H, D], `key` [B, keys, H, D] and `position_query` [B, queries, H, P]. `position_key`
+    [queries + keys, H, P] has a row for each offset (key minus query) from 1 - keys upwards; the last is spare.
+    `forbidden` is [B, 1, queries or 1, keys]. `penalty` [B, T] is 0 on padding and a strength elsewhere: between real
+    frames, the gradient of a score beyond SCORE_LIMIT gains that strength times the score's sign.
+    """
+    if use_triton() and query.shape[1] == key.shape[1]:
+        from asr_recipe.kernels import attention_triton
+
+        return attention_triton.attention_weights(query, key, position_query, position_key, forbidden, penalty)
+    by_offset = position_query.transpose(1, 2) @ position_key.permute(1, 2, 0)[None]
+    scores = query.transpose(1, 2) @ key.permute(0, 2, 3, 1) + _by_key(by_offset, key.shape[1])
+    if penalty is not None:
+        scores = _Penalised.apply(scores, penalty)
+    return scores.masked_fill(forbidden, MASKED_SCORE).softmax(-1).to(query.dtype)
+
+
+def _by_key(by_offset: Tensor, keys: int) -> Tensor:
+    """[B, H, queries, offsets] to [B, H, queries, keys]. Reading rows one shorter shifts each without a gather."""
+    batch, heads, queries, offsets = by_offset.shape
+    return by_offset.flatten(2)[..., queries - 1 : -1].reshape(batch, heads, queries, offsets - 1)[..., :keys]
+
+
+class _Penalised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, penalty: Tensor) -> Tensor:
+        ctx.save_for_backward(scores, penalty)
+        return scores.view_as(scores)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        scores, penalty = ctx.saved_tensors
+        large = (scores.abs() > SCORE_LIMIT) & (penalty[:, None, None] != 0)
+        return torch.where(large, grad + penalty[:, None, :, None] * scores.sign(), grad).to(grad.dtype), None
