@@ -117,7 +117,11 @@ class Tokenizer:
         """How many of `ids` to show while more may follow: all but the bytes of an unfinished character."""
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         decoder.decode(b"".join(self._spellings[i] or b" " for i in ids[-3:]))
-        return len(ids) - len(decoder.getstate()[0])
+        length, unfinished = len(ids), len(decoder.getstate()[0])
+        while unfinished > 0:  # a piece of byte-level BPE may hold several bytes
+            length -= 1
+            unfinished -= len(self._spellings[ids[length]])
+        return length
 
     def save(self, folder: Path) -> Path:
         """Write the file that `load` reads, `bpe.model` or `tokens.txt`, and return its path."""
@@ -143,14 +147,15 @@ class Tokenizer:
 
     def _longest_match(self, text: str) -> list[int]:
         ids: list[int] = []
-        while text:
-            candidates = (text[:length] for length in range(self._longest_piece, 0, -1))
-            piece = next((candidate for candidate in candidates if candidate in self._text_ids), text[0])
+        start = 0
+        while start < len(text):
+            candidates = (text[start : start + length] for length in range(self._longest_piece, 0, -1))
+            piece = next((candidate for candidate in candidates if candidate in self._text_ids), text[start])
             if piece in self._text_ids:
                 ids.append(self._text_ids[piece])
             elif piece != WORD_MARK:  # icefall's character vocabularies have no space
                 ids += [self._byte_ids[byte] for byte in piece.encode()] if self.has_byte_fallback else [self.unk_id]
-            text = text[len(piece) :]
+            start += len(piece)
         return ids
 
 

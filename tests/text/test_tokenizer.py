@@ -111,6 +111,12 @@ def test_byte_level_bpe_is_recognised_but_hausa_is_not(tmp_path):
     assert hausa.decode(hausa.encode("ɓaƙa")) == "ƁAƘA"
 
 
+def test_a_partial_result_holds_back_only_the_pieces_of_its_unfinished_character(tmp_path):
+    tokenizer = from_symbols(tmp_path, [*RESERVED, "▁", to_letters("鑫")[:2], *LETTERS[33:97], *LETTERS[128:]])
+    first_two_bytes = len(RESERVED) + 1
+    assert tokenizer.partial_length([*tokenizer.encode("a"), first_two_bytes]) == len(tokenizer.encode("a"))
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
