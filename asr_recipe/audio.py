@@ -14,11 +14,19 @@ from asr_recipe.errors import UserError, require
 AUDIO_SUFFIXES = {".wav", ".flac", ".opus", ".ogg", ".oga", ".mp3", ".aif", ".aiff", ".au", ".caf", ".sph", ".w64"}
 
 
+class _SoundFile(soundfile.SoundFile):
+    def seek(self, frames: int, whence: int = os.SEEK_SET) -> int:
+        """soundfile seeks to where it is after every read. At the end of an Opus clip that decodes much of it again."""
+        if whence == os.SEEK_SET and frames == self.frames == self.tell():
+            return frames
+        return super().seek(frames, whence)
+
+
 @contextmanager
 def open_audio(path: str | Path) -> Iterator[soundfile.SoundFile]:
     """Open a file for reading. A failure, here or while decoding in the block, names the file and the cause."""
     try:
-        with soundfile.SoundFile(os.fsencode(path)) as file:
+        with _SoundFile(os.fsencode(path)) as file:
             yield file
     except (soundfile.LibsndfileError, TypeError) as error:  # TypeError: a .raw file, which has no header
         try:

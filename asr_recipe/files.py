@@ -4,6 +4,7 @@ import glob
 import hashlib
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,8 +23,9 @@ def written_whole(target: Path) -> Iterator[Path]:
     The scratch path keeps the target's suffixes, for writers that choose a format by them.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".partial-{os.getpid()}-{target.name}")
-    replaced = target.with_name(f".replaced-{os.getpid()}-{target.name}")
+    unique = secrets.randbits(64)  # not the process id: containers that share a disk repeat those
+    scratch = target.with_name(f".partial-{unique}-{target.name}")
+    replaced = target.with_name(f".replaced-{unique}-{target.name}")
     try:
         yield scratch
         for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
@@ -69,6 +71,15 @@ def key_of(*parts: object) -> str:
 def content_key(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+
+
+def file_state(path: str) -> str:
+    """Changes when the file does; empty if it is not there."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path would double the time over a million files)
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_mode}"
 
 
 def write_text(path: Path, text: str) -> None:
