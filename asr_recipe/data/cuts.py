@@ -1,22 +1,58 @@
-"""Reading the audio of the cuts in prepared manifests."""
+"""Reading prepared manifests and Shar folders: their cuts, and the cuts' audio."""
 
-import re
-from typing import TYPE_CHECKING
+import gzip
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from asr_recipe.audio import read_audio, resample
 from asr_recipe.errors import UserError
 
-if TYPE_CHECKING:  # importing lhotse takes seconds, and a prepared corpus is found without it
+if TYPE_CHECKING:
     from lhotse.cut import Cut
 
 UNREADABLE = "unreadable"  # the custom field of a dev or test cut that says why it has no audio
-SPEED_MARK = re.compile(r"_sp(\d+\.\d+)")  # how Lhotse marks the id of a speed-perturbed copy
+
+Record = dict[str, Any]  # a cut, or a part of one, as plain JSON
 
 
-def without_speed_mark(id: str) -> str:
-    return SPEED_MARK.sub("", id)
+def shard_manifests(source: Path) -> list[Path]:
+    """Those of a Shar folder, in order. Anything else has none."""
+    return sorted(source.glob("cuts.[0-9]*.jsonl.gz"))
+
+
+def cut_lines(source: Path) -> Iterator[bytes]:
+    """The JSON of each cut of a gzipped manifest or a Shar folder."""
+    for manifest in shard_manifests(source) or [source]:
+        try:
+            with gzip.open(manifest) as file:
+                for number, line in enumerate(map(bytes.strip, file), 1):
+                    if line.endswith(b"}") and b'"id"' in line:
+                        yield line
+                    elif line:
+                        raise UserError(f"{manifest}, line {number}: not a Lhotse cut")
+        except (OSError, EOFError, zlib.error) as error:
+            raise UserError(f"{manifest}: not a whole gzip file ({error})") from error
+
+
+def lhotse_cut(line: bytes | str) -> "Cut":
+    from lhotse.cut.set import deserialize_cut  # slow to import, and stored features are read without it
+
+    return deserialize_cut(json.loads(line))
+
+
+def read_cuts(source: Path) -> Iterator["Cut"]:
+    return map(lhotse_cut, cut_lines(source))
+
+
+def supervisions_of(cut: Record) -> list[Record]:
+    if "tracks" in cut:  # a mix
+        return [said for track in cut["tracks"] for said in supervisions_of(track["cut"])]
+    return cut.get("supervisions", [])
 
 
 def load_samples(cut: "Cut", sample_rate: int) -> np.ndarray:

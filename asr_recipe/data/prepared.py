@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from asr_recipe.files import key_of, read_json
+
+DESCRIPTION = "corpus.json"
+
 
 @dataclass(frozen=True)
 class PreparedCorpus:
@@ -22,3 +26,24 @@ class PreparedCorpus:
     missing_parts: list[str]  # not empty for a partial corpus
     digests: dict[Path, str]  # of each manifest and its audio, so that a change to one set leaves the others' features
     training_key: str  # of the training audio, text and noise, wherever the files lie
+
+    @staticmethod
+    def load(folder: Path) -> "PreparedCorpus":
+        stored = read_json(folder / DESCRIPTION)
+
+        def manifests(role: str) -> dict[str, Path]:
+            return {name: folder / file for name, file in stored[role].items()}
+
+        train = manifests("train")
+        return PreparedCorpus(
+            key=key_of(stored["sample_rate"], stored["digests"]),
+            folder=folder,
+            sample_rate=stored["sample_rate"],
+            train=[train[name] for name in sorted(train, key=lambda name: (len(name), name))],  # train-2 < train-10
+            dev=manifests("dev"),
+            test=manifests("test"),
+            noise=manifests("noise").get("noise"),
+            missing_parts=stored["missing_parts"],
+            digests={folder / file: digest for file, digest in stored["digests"].items()},
+            training_key=stored["training_key"],
+        )

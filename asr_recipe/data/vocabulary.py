@@ -1,13 +1,12 @@
 """Stage 3: the vocabulary of a prepared corpus."""
 
-import gzip
 import json
 import logging
 import random
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+from asr_recipe.data.cuts import cut_lines, supervisions_of
 from asr_recipe.data.prepared import PreparedCorpus
 from asr_recipe.files import build_once, key_of
 from asr_recipe.progress import progress
@@ -36,27 +35,20 @@ def prepare_vocabulary(corpus: PreparedCorpus, config: VocabConfig, policy: Text
             train_tokenizer(texts, config, policy, scratch).write_tokens(scratch / "tokens.txt")
 
     built = build_once(folder, build)
-    tokenizer = Tokenizer.load(min(folder.iterdir()), policy)  # bpe.model, if there is one, before tokens.txt
+    tokenizer = Tokenizer.load(next(folder.glob("bpe.model"), folder / "tokens.txt"), policy)
     log.info(f"Vocabulary of {tokenizer.size} tokens {'written to' if built else 'already done:'} {folder}")
     return tokenizer
 
 
 def sample_texts(sources: list[Path], limit: int = MAX_TEXTS) -> list[str]:
     """The raw transcripts of cut manifests and Shar folders; beyond `limit`, a seeded uniform sample of them."""
+    cuts = (json.loads(line) for source in sources for line in cut_lines(source))
+    texts = (said.get("text") or "" for cut in cuts for said in supervisions_of(cut))
     generator = random.Random(0)
     sample: list[str] = []
-    for index, text in enumerate(progress(_texts(sources), "Reading transcripts", unit=" texts")):
+    for index, text in enumerate(progress(texts, "Reading transcripts", unit=" texts")):
         if index < limit:
             sample.append(text)
         elif (slot := generator.randrange(index + 1)) < limit:
             sample[slot] = text
     return sample
-
-
-def _texts(sources: list[Path]) -> Iterator[str]:
-    for source in sources:
-        for manifest in sorted(source.glob("cuts.*.jsonl.gz")) if source.is_dir() else [source]:
-            with gzip.open(manifest, "rt", encoding="utf-8") as lines:
-                for cut in map(json.loads, filter(str.strip, lines)):
-                    for part in [track["cut"] for track in cut.get("tracks", ())] or [cut]:  # a mixed cut has tracks
-                        yield from (supervision.get("text") or "" for supervision in part.get("supervisions", ()))

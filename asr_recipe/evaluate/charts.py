@@ -7,6 +7,7 @@ from html import escape
 
 import numpy as np
 
+_FRAME_SECONDS = 0.04
 _MAX_POINTS = 250
 _MAX_CELLS = 4000
 _MAX_TOKEN_LABELS = 60
@@ -21,7 +22,6 @@ class LatticePicture:
     occupancy: np.ndarray  # [tokens + 1, frames]: the probability that the alignment passes through each node
     band_starts: np.ndarray  # [frames]: the first row that pruning keeps
     band_width: int
-    frame_seconds: float = 0.04
 
 
 def line_chart(title: str, series: Mapping[str, Sequence[tuple[float, float]]]) -> str:
@@ -80,7 +80,7 @@ def lattice_chart(lattice: LatticePicture) -> str:
     ]
     for row in range(1, rows, math.ceil(rows / _MAX_TOKEN_LABELS)):
         parts.append(_text(left - 6, top + height * (1 - (row + 0.5) / rows) + 4, lattice.tokens[row - 1], "end"))
-    seconds = frames * lattice.frame_seconds
+    seconds = frames * _FRAME_SECONDS
     ticks = [tick for tick in _ticks(0, seconds, 10) if tick <= seconds]
     parts += [_text(left + width * tick / seconds, top + height + 16, _short(tick)) for tick in ticks]
     return _svg(left + width + 16, top + height + 38, f"Lattice of {lattice.utterance}", parts)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from asr_recipe.evaluate.scoring import GAP, align_words
+from asr_recipe.evaluate.edits import GAP, align_words
 from asr_recipe.text.policy import TextConfig, split_words
 
 TimedWord = tuple[str, float, float]  # a reference word, its start and its end in seconds

@@ -7,10 +7,9 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from asr_recipe.data.cuts import load_samples
+from asr_recipe.data.cuts import load_samples, read_cuts
 from asr_recipe.errors import UserError
 from asr_recipe.evaluate.charts import LatticePicture
-from asr_recipe.evaluate.test_sets import read_cuts
 from asr_recipe.loss import get_rnnt_prune_ranges, rnnt_loss_smoothed
 from asr_recipe.recognizer import Recognizer
 

@@ -13,8 +13,9 @@ from pathlib import Path
 from string import Template
 
 from asr_recipe.evaluate.charts import LatticePicture, lattice_chart, line_chart
+from asr_recipe.evaluate.edits import GAP
 from asr_recipe.evaluate.latency import Latency
-from asr_recipe.evaluate.scoring import GAP, Score, UtteranceScore, name_some, percent
+from asr_recipe.evaluate.scoring import Score, UtteranceScore, name_some, percent
 from asr_recipe.files import write_text
 
 _ROWS = 12  # of each list of the worst or commonest

@@ -5,18 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import kaldialign
 import numpy as np
 
+from asr_recipe.evaluate.edits import GAP, align_words, edit_distance
 from asr_recipe.text.policy import TextConfig, is_cjk, split_words
 
-GAP = ""  # no word is empty
 _RESAMPLES = 1000
-
-
-def align_words(reference: Sequence[str], hypothesis: Sequence[str]) -> list[tuple[str, str]]:
-    """(reference word, hypothesis word) pairs with the fewest errors; `GAP` faces a deleted or inserted word."""
-    return kaldialign.align(reference, hypothesis, GAP)
 
 
 def percent(errors: float, total: float) -> float:
@@ -137,13 +131,10 @@ def name_some(names: Sequence[str], most: int = 10) -> str:
 
 def _score_utterance(name: str, reference: str, hypothesis: str) -> UtteranceScore:
     words = split_words(reference)
-    wrong = [(said, heard) for said, heard in align_words(words, split_words(hypothesis)) if said != heard]
+    pairs = [] if reference == hypothesis else align_words(words, split_words(hypothesis))
+    wrong = [(said, heard) for said, heard in pairs if said != heard]
     deletions, insertions = sum(heard == GAP for _, heard in wrong), sum(said == GAP for said, _ in wrong)
-    characters, heard_characters = reference.replace(" ", ""), hypothesis.replace(" ", "")
-    if not wrong or not characters:
-        character_errors = len(heard_characters) - len(characters)
-    else:
-        character_errors = kaldialign.edit_distance(characters, heard_characters)["total"]
+    characters = reference.replace(" ", "")
     return UtteranceScore(
         id=name,
         reference=reference,
@@ -155,5 +146,5 @@ def _score_utterance(name: str, reference: str, hypothesis: str) -> UtteranceSco
         cjk_words=sum(map(is_cjk, words)),
         cjk_errors=sum(is_cjk(said or heard) for said, heard in wrong),
         characters=len(characters),
-        character_errors=character_errors,
+        character_errors=edit_distance(characters, hypothesis.replace(" ", "")) if wrong else 0,
     )

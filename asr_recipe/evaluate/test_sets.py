@@ -2,15 +2,14 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from asr_recipe.data.cuts import load_samples
+from asr_recipe.data.cuts import load_samples, read_cuts
 from asr_recipe.errors import UserError, require, require_choice, require_positive
 from asr_recipe.evaluate.latency import EmittedWord, TimedWord, measure_latency
 from asr_recipe.evaluate.report import SetResults
@@ -22,9 +21,6 @@ from asr_recipe.model.zipformer import check_chunking
 from asr_recipe.progress import progress
 from asr_recipe.recognizer import Recognizer
 from asr_recipe.search.options import METHODS, method_obstacle
-
-if TYPE_CHECKING:
-    from lhotse.cut import Cut
 
 log = logging.getLogger(__name__)
 
@@ -94,12 +90,6 @@ class Decoded:
     word_times: list[TimedWord]
     hypotheses: dict[str, tuple[str, list[EmittedWord]]] = field(default_factory=dict)
     problem: str | None = None
-
-
-def read_cuts(manifest: Path) -> Iterator["Cut"]:
-    from lhotse import load_manifest_lazy  # slow to import, and a finished stage does not need it
-
-    return iter(load_manifest_lazy(manifest) or ())
 
 
 def decode_share(

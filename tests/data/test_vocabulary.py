@@ -14,7 +14,7 @@ from asr_recipe.text.vocabulary import VocabConfig
 def write_cuts(path, texts):
     path.parent.mkdir(exist_ok=True)
     with gzip.open(path, "wt", encoding="utf-8") as file:
-        file.writelines(json.dumps({"supervisions": [{"text": text}]}) + "\n" for text in texts)
+        file.writelines(json.dumps({"id": "u", "supervisions": [{"text": text}]}) + "\n" for text in texts)
     return path
 
 

@@ -3,8 +3,10 @@ import json
 import math
 import random
 
+import kaldialign
 import pytest
 
+from asr_recipe.evaluate import edits
 from asr_recipe.evaluate.scoring import score
 from asr_recipe.text.policy import TextConfig
 
@@ -33,6 +35,18 @@ def test_errors_equal_the_recursive_edit_distance():
         assert result.errors == distance(said, heard)
         assert result.insertions - result.deletions == len(heard) - len(said)
         assert result.character_errors == distance("".join(said), "".join(heard))
+
+
+def test_a_text_aligned_in_pieces_has_the_fewest_errors_and_needs_no_large_table(monkeypatch):
+    generator, sizes, align = random.Random(0), [], kaldialign.align
+    monkeypatch.setattr(edits, "_MAX_TABLE_CELLS", 200)
+    monkeypatch.setattr(kaldialign, "align", lambda a, b, gap: sizes.append(len(a) * len(b)) or align(a, b, gap))
+    for _ in range(50):
+        said, heard = (generator.choices("ABCD", k=generator.randrange(1, 150)) for _ in range(2))
+        pairs, fewest = edits.align_words(said, heard), kaldialign.edit_distance(said, heard)["total"]
+        assert [[word for word in side if word] for side in zip(*pairs)] == [said, heard]
+        assert sum(a != b for a, b in pairs) == edits.edit_distance(said, heard) == fewest
+    assert max(sizes) <= 200
 
 
 def test_chinese_scores_the_same_with_and_without_spaces():

@@ -5,16 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from asr_recipe.data.corpora.commands import Commands
-from asr_recipe.data.corpora.listing import (
-    BAD_LINE,
-    DUPLICATE,
-    Utterance,
-    locate,
-    numbered_lines,
-    read_transcripts,
-    split_key,
-)
+from asr_recipe.data.corpora.finder import Finder
+from asr_recipe.data.corpora.listing import DUPLICATE, Utterance, read_transcripts
+from asr_recipe.data.corpora.rows import BAD_LINE, numbered_lines, split_key
 
 SPEED_COPY = re.compile(r"^(sp\d\.\d+)-(.*)")
 
@@ -24,17 +17,17 @@ def files_of(folder: Path) -> list[Path]:
     return [folder / "wav.scp", folder / "text", *filter(Path.exists, optional)]
 
 
-def read_folder(folder: Path, audio_folders: list[Path], commands: Commands) -> Iterator[Utterance]:
-    recordings, repeated = _by_id(_recordings(folder / "wav.scp", audio_folders, commands))
+def read_folder(finder: Finder, wav_scp: Path, text: Path, *optional: Path) -> Iterator[Utterance]:
+    files = {file.name: file for file in optional}
+    spans, repeated = _by_id(_recordings(wav_scp, finder))
     yield from repeated
-    spans = recordings
-    if (folder / "segments").exists():
-        spans, repeated = _by_id(_segments(folder / "segments", recordings))
+    if "segments" in files:
+        spans, repeated = _by_id(_segments(files["segments"], spans))
         yield from repeated
-    speakers = {id: speaker for _, id, speaker in _entries(folder / "utt2spk")} if (folder / "utt2spk").exists() else {}
+    speakers = {id: speaker for _, id, speaker in _entries(files["utt2spk"])} if "utt2spk" in files else {}
 
     transcribed = set()
-    for line in read_transcripts(folder / "text", allow_empty=True):
+    for line in read_transcripts(text, allow_empty=True):
         transcribed.add(line.id)
         # Copies made by Kaldi's speed perturbation take Lhotse's mark, by which the later stages know them.
         id, speaker = (SPEED_COPY.sub(r"\2_\1", name) for name in (line.id, speakers.get(line.id, "")))
@@ -46,12 +39,12 @@ def _entries(path: Path) -> Iterator[tuple[str, str, str]]:
     return ((origin, *split_key(line)) for origin, line in numbered_lines(path) if line)
 
 
-def _recordings(path: Path, folders: list[Path], commands: Commands) -> Iterator[Utterance]:
+def _recordings(path: Path, finder: Finder) -> Iterator[Utterance]:
     for origin, id, source in _entries(path):
         if source.endswith("|"):
-            yield Utterance(id, origin, audio=commands.plan(source[:-1].strip(), folders, origin))
+            yield Utterance(id, origin, audio=finder.output_of(source[:-1].strip(), origin))
         else:
-            yield Utterance(id, origin, audio=locate(source, folders) if source else None)
+            yield Utterance(id, origin, audio=finder.file(source) if source else None)
 
 
 def _segments(path: Path, recordings: dict[str, Utterance]) -> Iterator[Utterance]:

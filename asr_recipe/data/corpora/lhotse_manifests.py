@@ -3,77 +3,69 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from asr_recipe.data.corpora.commands import Commands
-from asr_recipe.data.corpora.listing import BAD_LINE, Utterance, json_records, locate
+from asr_recipe.data.corpora.finder import Finder
+from asr_recipe.data.corpora.listing import Utterance
+from asr_recipe.data.corpora.rows import BAD_LINE, json_rows
+from asr_recipe.data.cuts import Record, lhotse_cut, supervisions_of
 from asr_recipe.errors import UserError
 
 TOLERANCE_SECONDS = 0.01  # a supervision this close to its cut's ends spans it
 
-Record = dict[str, Any]
+
+def read_cuts(finder: Finder, path: Path) -> Iterator[Utterance]:
+    return _each_record(path, lambda cut, origin: _utterances(_localised(cut, finder, origin), origin))
 
 
-@dataclass
-class Reader:
-    audio_folders: list[Path]
-    commands: Commands
+def read_supervisions(finder: Finder, path: Path, recordings_path: Path) -> Iterator[Utterance]:
+    recordings: dict[str, Record] = {}
+    supervised = set()
 
-    def read_cuts(self, path: Path) -> Iterator[Utterance]:
-        return _each_record(path, self._read_cut)
+    def remember(recording: Record, origin: str) -> list[Utterance]:
+        recordings[recording["id"]] = _localised(recording, finder, origin)
+        return []
 
-    def read_supervisions(self, path: Path, recordings_path: Path) -> Iterator[Utterance]:
-        recordings: dict[str, Record] = {}
-        supervised = set()
+    def read(said: Record, origin: str) -> Iterable[Utterance]:
+        supervised.add(said["recording_id"])
+        if not (recording := recordings.get(said["recording_id"])):
+            return [Utterance(said["id"], origin, said.get("text"), duration=said["duration"])]
+        channel = said.get("channel", 0)
+        cut = {key: said[key] for key in ("id", "start", "duration")}
+        cut |= {"channel": channel, "recording": recording, "supervisions": [said | {"start": 0.0}]}
+        return _utterances(cut | {"type": "MonoCut" if isinstance(channel, int) else "MultiCut"}, origin)
 
-        def remember(recording: Record, origin: str) -> list[Utterance]:
-            recordings[recording["id"]] = self._localised(recording, origin)
-            return []
+    yield from _each_record(recordings_path, remember)
+    yield from _each_record(path, read)
+    for id, recording in recordings.items():
+        if id not in supervised:
+            yield Utterance(id, str(recordings_path), duration=recording.get("duration", 0.0))
 
-        def read(said: Record, origin: str) -> Iterable[Utterance]:
-            supervised.add(said["recording_id"])
-            if not (recording := recordings.get(said["recording_id"])):
-                return [Utterance(said["id"], origin, said.get("text"), duration=said["duration"])]
-            channel = said.get("channel", 0)
-            cut = {key: said[key] for key in ("id", "start", "duration")}
-            cut |= {"channel": channel, "recording": recording, "supervisions": [said | {"start": 0.0}]}
-            return _utterances(cut | {"type": "MonoCut" if isinstance(channel, int) else "MultiCut"}, origin)
 
-        yield from _each_record(recordings_path, remember)
-        yield from _each_record(path, read)
-        for id, recording in recordings.items():
-            if id not in supervised:
-                yield Utterance(id, str(recordings_path), duration=recording.get("duration", 0.0))
-
-    def _read_cut(self, cut: Record, origin: str) -> Iterator[Utterance]:
-        return _utterances(self._localised(cut, origin), origin)
-
-    def _localised(self, record: Record, origin: str) -> Record:
-        """Make every path absolute and every command a file, at any depth, so that loading the cut only reads files."""
-        for unused in ("custom", "alignment"):
-            record.pop(unused, None)
-        if record.get("type") == "command":
-            record.update(type="file", source=self.commands.plan(record["source"], self.audio_folders, origin))
-        elif "source" in record:
-            record.update(type="file", source=locate(record["source"], self.audio_folders))
-        elif record.get("storage_path"):
-            record["storage_path"] = locate(record["storage_path"], self.audio_folders)
-        for value in record.values():
-            for item in value if isinstance(value, list) else [value]:
-                if isinstance(item, dict):
-                    self._localised(item, origin)
-        return record
+def _localised(record: Record, finder: Finder, origin: str) -> Record:
+    """Make every path absolute and every command a file, at any depth, so that loading the cut only reads files."""
+    record.pop("custom", None)
+    record.pop("alignment", None)
+    if record.get("type") == "command":
+        record.update(type="file", source=finder.output_of(record["source"], origin))
+    elif "source" in record:
+        record.update(type="file", source=finder.file(record["source"]))
+    elif record.get("storage_path"):
+        record["storage_path"] = finder.file(record["storage_path"])
+    for value in record.values():
+        if type(value) is dict:
+            _localised(value, finder, origin)
+        elif type(value) is list:
+            for item in value:
+                if type(item) is dict:
+                    _localised(item, finder, origin)
+    return record
 
 
 def _each_record(path: Path, read: Callable[[Record, str], Iterable[Utterance]]) -> Iterator[Utterance]:
-    for origin, record in json_records(path):
-        if isinstance(record, Utterance):
-            yield record
-            continue
+    for origin, record, problem in json_rows(path):
         try:
-            yield from list(read(record, origin))
+            yield from [Utterance("", origin, problem=problem)] if problem else list(read(record, origin))
         except UserError:
             raise
         except (LookupError, TypeError, ValueError, AssertionError, AttributeError) as error:
@@ -81,7 +73,7 @@ def _each_record(path: Path, read: Callable[[Record, str], Iterable[Utterance]])
 
 
 def _utterances(cut: Record, origin: str) -> Iterator[Utterance]:
-    supervisions = _supervisions(cut)
+    supervisions = supervisions_of(cut)
     if not supervisions:
         yield Utterance(str(cut["id"]), origin, duration=float(cut["duration"]) if "duration" in cut else 0.0)
     for index, said in enumerate(supervisions):
@@ -95,12 +87,6 @@ def _utterances(cut: Record, origin: str) -> Iterator[Utterance]:
         except ValueError as error:
             utterance.problem = BAD_LINE, str(error)
         yield utterance
-
-
-def _supervisions(cut: Record) -> list[Record]:
-    if "tracks" in cut:
-        return [said for track in cut["tracks"] for said in _supervisions(track["cut"])]
-    return cut.get("supervisions", [])
 
 
 def _point_at_audio(utterance: Utterance, cut: Record, said: Record, channel: int | list[int]) -> bool:
@@ -123,12 +109,10 @@ def _point_at_audio(utterance: Utterance, cut: Record, said: Record, channel: in
 
 def _keep_cut(utterance: Utterance, cut: Record, index: int) -> None:
     """Keep a cut that carries features, transforms or a mix, trimmed to its supervision at `index`."""
-    said, *others = _supervisions(cut)
+    said, *others = supervisions_of(cut)
     spanned = "duration" in cut and abs(said["start"]) + abs(said["duration"] - cut["duration"]) <= TOLERANCE_SECONDS
     if others or not spanned or said.get("channel", 0) != cut["channel"]:
-        from lhotse.cut.set import deserialize_cut  # slow to import, and most manifests never need it
-
-        whole = deserialize_cut(json.loads(json.dumps(cut)))
+        whole = lhotse_cut(json.dumps(cut))
         segment = whole.supervisions[index]
         if segment.start < -TOLERANCE_SECONDS or segment.end > whole.duration + TOLERANCE_SECONDS:
             raise ValueError(f"the supervision {segment.id} reaches outside its cut")
@@ -137,7 +121,7 @@ def _keep_cut(utterance: Utterance, cut: Record, index: int) -> None:
         cut = next(iter(alone.trim_to_supervisions())).to_dict()
     utterance.cut = json.dumps(cut)
     while "tracks" in cut:  # a mix is checked by the track that holds the speech
-        cut = next(track["cut"] for track in cut["tracks"] if _supervisions(track["cut"]))
+        cut = next(track["cut"] for track in cut["tracks"] if supervisions_of(track["cut"]))
         if "tracks" not in cut:
             _point_at_audio(utterance, cut, cut["supervisions"][0], cut["channel"])
     utterance.feature_file = (cut.get("features") or {}).get("storage_path")

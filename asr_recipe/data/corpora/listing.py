@@ -1,22 +1,34 @@
 """What every corpus reader gives: utterances as their source lists them, before any audio is opened."""
 
-import gzip
-import json
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from asr_recipe.errors import UserError
-from asr_recipe.files import read_text
+from asr_recipe.data.corpora.rows import BLANK_LINE, numbered_lines, split_key
 
 NO_AUDIO = "text without audio"
 NO_TEXT = "no transcript"
-BAD_LINE = "malformed line"
-BLANK_LINE = "blank line"
 DUPLICATE = "duplicate id"
+
+
+class AudioInfo(NamedTuple):
+    sample_rate: int
+    channels: int
+    frames: int
+    digest: str  # of the decoded samples, so a WAV file and its FLAC copy agree
+
+    @property
+    def duration(self) -> float:
+        return self.frames / self.sample_rate
+
+
+class Command(NamedTuple):
+    """A shell command that prints an audio file."""
+
+    line: str
+    folder: Path  # where it runs
 
 
 @dataclass(slots=True)
@@ -35,6 +47,8 @@ class Utterance:
     cut: str | None = None  # JSON of a Lhotse cut that is more than a span of a file, and is kept as it is
     feature_file: str | None = None  # where that cut's features are stored
     problem: tuple[str, str] | None = None  # why it cannot be used: (reason, detail)
+    info: AudioInfo | None = None  # set by screening where the audio is readable
+    feature_state: str = ""  # set by screening where the feature file is there
 
 
 @dataclass(frozen=True)
@@ -53,18 +67,14 @@ class Listing:
     missing_parts: list[str] = field(default_factory=list)
     word_times: Path | None = None
     shar_folders: dict[str, Path] = field(default_factory=dict)  # training sources that are streamed, by name
+    # Reading the sources adds to these two:
+    commands: dict[str, Command] = field(default_factory=dict)  # by the file that keeps the output
+    watched: set[str] = field(default_factory=set)  # files, other than the utterances' own, whose change would matter
 
-
-def numbered_lines(path: Path) -> Iterator[tuple[str, str]]:
-    """("path:number", line) for each line, stripped."""
-    for number, line in enumerate(read_text(path).rstrip().split("\n"), start=1):
-        yield f"{path}:{number}", line.strip()
-
-
-def split_key(line: str) -> tuple[str, str]:
-    """The first word of a line, and the rest."""
-    key, rest, *_ = [*line.split(maxsplit=1), "", ""]
-    return key, rest
+    def inputs(self) -> set[Path]:
+        """The files and folders that decide what is listed."""
+        lists = {path for source in self.sources for path in source.inputs}
+        return {*lists, *self.shar_folders.values(), *filter(None, [self.word_times])}
 
 
 def read_transcripts(path: Path, allow_empty: bool = False) -> Iterator[Utterance]:
@@ -72,23 +82,6 @@ def read_transcripts(path: Path, allow_empty: bool = False) -> Iterator[Utteranc
     for origin, line in numbered_lines(path):
         id, text = split_key(line)
         yield Utterance(id, origin, text if text or allow_empty else None, problem=None if line else (BLANK_LINE, ""))
-
-
-def json_records(path: Path) -> Iterator[tuple[str, dict[str, Any] | Utterance]]:
-    """("path:number", object) for JSON lines or a JSON array, gzipped or not. A line that is no object is unusable."""
-    try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            is_array = file.read(100).lstrip().startswith("[")
-            file.seek(0)
-            for number, line in enumerate(map(json.dumps, json.load(file)) if is_array else file, start=1):
-                origin = f"{path}:{number}"
-                try:
-                    yield origin, {**json.loads(line)}
-                except (json.JSONDecodeError, TypeError):
-                    problem = (BAD_LINE, "not a JSON object") if line.strip() else (BLANK_LINE, "")
-                    yield origin, Utterance("", origin, problem=problem)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise UserError(f"{path}: cannot be read as JSON in UTF-8 ({error})") from error
 
 
 def files_under(folder: Path) -> list[str]:
@@ -101,17 +94,3 @@ def files_under(folder: Path) -> list[str]:
         )
         found += [f"{parent}/{name}" for name in sorted(files) if name[0] != "."]
     return found
-
-
-def search_folders(folder: Path, root: str | None) -> list[Path]:
-    """Where the relative paths of a list kept in `folder` may start. Kaldi's start two levels up, at the recipe."""
-    return list(dict.fromkeys([*([Path(root)] if root else []), folder, Path.cwd(), *folder.parents[:2]]))
-
-
-def locate(reference: str, folders: list[Path]) -> str:
-    """The absolute path of a listed file, which need not exist. Windows' backslashes are understood."""
-    if reference.startswith("/"):
-        return reference
-    spellings = dict.fromkeys([os.path.expanduser(reference), reference.replace("\\", "/")])  # noqa: PTH111
-    candidates = (folder / spelling for folder in folders for spelling in spellings)
-    return str(next((path for path in candidates if os.path.exists(path)), folders[0] / reference))  # noqa: PTH110

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from asr_recipe.audio import AUDIO_SUFFIXES
 from asr_recipe.data.corpora import aishell, custom, demo, librispeech
-from asr_recipe.data.corpora.commands import Commands
 from asr_recipe.data.corpora.config import MUSAN, CorpusConfig
 from asr_recipe.data.corpora.download import Archive, fetch_archive
 from asr_recipe.data.corpora.listing import Listing, Source, Utterance, files_under
@@ -16,7 +15,7 @@ from asr_recipe.files import build_once, content_key
 
 log = logging.getLogger(__name__)
 
-PUBLIC_CORPORA = {"librispeech": librispeech.find, "aishell": aishell.find}
+CORPORA = {"librispeech": librispeech.find, "aishell": aishell.find, "custom": custom.find}
 MUSAN_ARCHIVE = Archive("17/musan.tar.gz", "0c472d4fc0c5141eca47ad1ffeb2a7df")
 
 
@@ -24,7 +23,7 @@ def fetch_corpus(corpus: CorpusConfig, work_dir: Path) -> None:
     """Make sure that the corpus is on disk. Folders that the user names are only ever read."""
     work_dir = work_dir.absolute()
     before = set(work_dir.glob("corpora/*/*"))
-    listing = find_corpus(corpus, work_dir, Commands(corpus.allow_commands, work_dir))
+    listing = find_corpus(corpus, work_dir)
     if set(work_dir.glob("corpora/*/*")) == before:
         log.info("Corpus: nothing to download or unpack, already done")
     else:
@@ -33,7 +32,7 @@ def fetch_corpus(corpus: CorpusConfig, work_dir: Path) -> None:
         log.warning("The corpus is partial. Missing: %s", ", ".join(listing.missing_parts))
 
 
-def find_corpus(corpus: CorpusConfig, work_dir: Path, commands: Commands) -> Listing:
+def find_corpus(corpus: CorpusConfig, work_dir: Path) -> Listing:
     """The corpus's sources, fetched first if need be."""
     for key, folder in (("root", corpus.root), ("noise", None if corpus.noise == MUSAN else corpus.noise)):
         require(folder is None or Path(folder).is_dir(), f"corpus.{key}={folder}: no such folder")
@@ -45,10 +44,7 @@ def find_corpus(corpus: CorpusConfig, work_dir: Path, commands: Commands) -> Lis
         root = work_dir / "corpora" / f"demo-{corpus.name}-{content_key(demo.archive_path(corpus.name))}"
         build_once(root, partial(demo.unpack_demo, corpus.name))
         word_times = word_times or root / demo.WORD_TIMES
-    if corpus.name == "custom":
-        listing = custom.find(corpus, commands)
-    else:
-        listing = PUBLIC_CORPORA[corpus.name](corpus, root, work_dir)
+    listing = CORPORA[corpus.name](corpus, root, work_dir)
     listing.word_times = word_times
     if corpus.noise:
         noise = fetch_archive(MUSAN_ARCHIVE, corpus.mirror, work_dir) if corpus.noise == MUSAN else Path(corpus.noise)

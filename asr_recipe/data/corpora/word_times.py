@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from asr_recipe.data.corpora.listing import numbered_lines
+from asr_recipe.data.corpora.rows import numbered_lines
 from asr_recipe.errors import UserError
 
 

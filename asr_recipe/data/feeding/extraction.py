@@ -5,17 +5,14 @@ import json
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from lhotse import LilcomChunkyWriter
-from lhotse.cut import Cut
-from lhotse.cut.set import deserialize_cut
 
-from asr_recipe.data.cuts import SPEED_MARK, load_samples
-from asr_recipe.data.feeding.index import Records, at_speed, id_at_speed
+from asr_recipe.data.cuts import Record, lhotse_cut, load_samples
+from asr_recipe.data.feeding.index import Records
 from asr_recipe.data.feeding.shar import member_spans, shard_archive
+from asr_recipe.data.speeds import at_speed, id_at_speed, speed_in_id
 from asr_recipe.errors import UserError, require
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, Fbank
 from asr_recipe.files import written_whole
@@ -44,7 +41,7 @@ class Part:
     shard: Path | None
 
 
-def has_usable_features(cut: dict[str, Any], sample_rate: int) -> bool:
+def has_usable_features(cut: Record, sample_rate: int) -> bool:
     features = cut.get("features") or {}
     return (
         features.get("type") in ("kaldi-fbank", "kaldifeat-fbank")
@@ -58,17 +55,8 @@ def features_of(samples: np.ndarray, fbank: Fbank) -> np.ndarray:
     return fbank(torch.from_numpy(samples)[None], torch.tensor([len(samples)]))[0][0].numpy()
 
 
-def speed_in_id(name: str) -> float | None:
-    """The speed of a speed-perturbed copy."""
-    mark = SPEED_MARK.search(name)
-    return float(mark[1]) if mark else None
-
-
-def lhotse_cut(line: bytes) -> Cut:
-    return deserialize_cut(json.loads(line))  # which takes apart the dictionary that it is given
-
-
-def carried_features(cut: Cut) -> np.ndarray:
+def carried_features(line: bytes) -> np.ndarray:
+    cut = lhotse_cut(line)
     try:
         return cut.load_features()
     except Exception as error:  # lhotse passes on whatever its storage back end raises
@@ -92,6 +80,8 @@ def build_part(part: Part) -> int:
 
 class _PartBuilder:
     def __init__(self, part: Part, scratch: Path, files: ExitStack) -> None:
+        from lhotse import LilcomChunkyWriter  # slow to import, and stored features are read without it
+
         self.part, self.extraction = part, part.extraction
         self.fbank = Fbank(self.extraction.sample_rate)
         self.writer = files.enter_context(LilcomChunkyWriter(scratch / "features.lca"))
@@ -115,7 +105,7 @@ class _PartBuilder:
         seconds = round(cut["duration"] * (speed_in_id(cut["id"]) or 1), 3)
         return frames, seconds, json.dumps({"id": cut["id"], **entry}).encode(), " ".join(texts).encode()
 
-    def _locate(self, cut: dict[str, Any], line: bytes) -> tuple[list[int], dict[str, Any]]:
+    def _locate(self, cut: Record, line: bytes) -> tuple[list[int], Record]:
         extraction = self.extraction
         frames = [
             self.fbank.num_frames(round(cut["duration"] * extraction.sample_rate / speed))
@@ -130,20 +120,19 @@ class _PartBuilder:
             return [cut["features"]["num_frames"]], {"features": [[str(self.archive), f"{offset},{size}"]]}
         return frames, {"audio": [str(self.archive), offset, size]}
 
-    def _store(self, cut: dict[str, Any], line: bytes, texts: list[str]) -> tuple[list[int], dict[str, Any]]:
+    def _store(self, cut: Record, line: bytes, texts: list[str]) -> tuple[list[int], Record]:
         rate, samples = self.extraction.sample_rate, None
+        reusable = self.extraction.reuse and has_usable_features(cut, rate)
         frames, places, lines = [], [], []
         for speed in self.extraction.speeds:
-            carried = (
-                cut["features"] if speed == 1 and self.extraction.reuse and has_usable_features(cut, rate) else None
-            )
+            carried = cut["features"] if speed == 1 and reusable else None
             if carried and carried["storage_type"] == "lilcom_chunky" and carried["duration"] == cut["duration"]:
                 frames.append(carried["num_frames"])
                 places.append([str(Path(carried["storage_path"]).absolute()), carried["storage_key"]])
                 lines.append(line + b"\n")
                 continue
             if carried:
-                features = carried_features(lhotse_cut(line))
+                features = carried_features(line)
             else:
                 samples = load_samples(lhotse_cut(line), rate) if samples is None else samples
                 features = features_of(at_speed(samples, speed, rate), self.fbank)

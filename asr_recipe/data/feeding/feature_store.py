@@ -1,17 +1,15 @@
 """Stage 2: store or locate the features of the training, dev and noise cuts, and index them."""
 
-import gzip
 import itertools
 import json
 import logging
-import zlib
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from asr_recipe.data.cuts import load_samples
+from asr_recipe.data.cuts import cut_lines, lhotse_cut, load_samples, shard_manifests
 from asr_recipe.data.feeding.extraction import (
     Extraction,
     Part,
@@ -19,13 +17,12 @@ from asr_recipe.data.feeding.extraction import (
     carried_features,
     features_of,
     has_usable_features,
-    lhotse_cut,
-    speed_in_id,
 )
 from asr_recipe.data.feeding.index import Index, Records
-from asr_recipe.data.feeding.shar import shard_archive, shard_manifests
+from asr_recipe.data.feeding.shar import shard_archive
 from asr_recipe.data.feeding.workers import in_pool
 from asr_recipe.data.prepared import PreparedCorpus
+from asr_recipe.data.speeds import speed_in_id
 from asr_recipe.errors import UserError
 from asr_recipe.features import Fbank, check_sample_rate
 from asr_recipe.files import build_once, key_of, remove, write_json
@@ -87,22 +84,10 @@ def prepare_features(
     return PreparedFeatures(rate, stored, train, dev, noise)
 
 
-def _lines(manifest: Path) -> Iterator[bytes]:
-    try:
-        with gzip.open(manifest) as file:
-            for number, line in enumerate(map(bytes.strip, file), 1):
-                if line.endswith(b"}") and b'"id"' in line:
-                    yield line
-                elif line:
-                    raise UserError(f"{manifest}, line {number}: not a Lhotse cut")
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"{manifest}: not a whole gzip file ({error})") from error
-
-
-def _survey(manifests: list[Path]) -> tuple[int, bool]:
+def _survey(source: Path) -> tuple[int, bool]:
     """The number of cuts, and whether some are speed-perturbed copies."""
     count, perturbed = 0, False
-    for line in itertools.chain.from_iterable(map(_lines, manifests)):
+    for line in cut_lines(source):
         count += 1
         perturbed = perturbed or bool(b"_sp" in line and speed_in_id(json.loads(line)["id"]))
     return count, perturbed
@@ -113,10 +98,10 @@ def _streams_audio(source: Path, sample_rate: int, speeds: list[float]) -> bool:
     if not source.is_dir():
         return False
     first = shard_manifests(source)[0]
-    cut = json.loads(next(_lines(first), b"{}"))
+    cut = json.loads(next(cut_lines(first), b"{}"))
     if not (shard_archive(first, "features").exists() and has_usable_features(cut, sample_rate)):
         return True
-    return shard_archive(first, "recording").exists() and speeds != [1.0] and not _survey([first])[1]
+    return shard_archive(first, "recording").exists() and speeds != [1.0] and not _survey(first)[1]
 
 
 def _same_features(line: bytes, sample_rate: int) -> bool:
@@ -128,33 +113,38 @@ def _same_features(line: bytes, sample_rate: int) -> bool:
     except UserError:
         return True  # without the audio, they are all that there is
     try:
-        theirs = carried_features(lhotse_cut(line))
+        theirs = carried_features(line)
     except UserError:
         return False
     frames = min(len(ours), len(theirs))
     return frames > 0 and float(np.abs(ours[:frames] - theirs[:frames]).mean()) < 0.1
 
 
-def _build_index(source: Path, wanted: Extraction, folder: Path) -> None:
-    """Build the parts that an earlier run has not, beside `folder`, and join their descriptions in it."""
-    shards = shard_manifests(source) if source.is_dir() else []
-    count, perturbed = _survey(shards or [source])
-    line = next(_lines((shards or [source])[0]), b"{}")
-    first, speeds = json.loads(line), wanted.speeds
-    reuse = wanted.stored and (bool(shards) or _same_features(line, wanted.sample_rate))
+def _fitted(wanted: Extraction, source: Path, perturbed: bool) -> Extraction:
+    """Reuse the features that the source carries, and make no speed-perturbed copies where it cannot use them."""
+    line, sharded, speeds = next(cut_lines(source), b"{}"), source.is_dir(), wanted.speeds
+    reuse = wanted.stored and (sharded or _same_features(line, wanted.sample_rate))
     if reuse:
         log.info("%s: using the features that it carries", source)
-    if speeds != [1.0] and (perturbed or (reuse and (shards or not first.get("recording")))):
+    features_only = reuse and (sharded or not json.loads(line).get("recording"))
+    if speeds != [1.0] and (perturbed or features_only):
         log.info("%s: no speed-perturbed copies are made, as it has %s", source, "some" if perturbed else "no audio")
         speeds = [1.0]
-    extraction = Extraction(wanted.sample_rate, speeds, wanted.stored, reuse, wanted.training)
+    return replace(wanted, speeds=speeds, reuse=reuse)
 
-    size = PART_CUTS if extraction.stored and not (reuse and speeds == [1.0]) else 20 * PART_CUTS
+
+def _build_index(source: Path, wanted: Extraction, folder: Path) -> None:
+    """Build the parts that an earlier run has not, beside `folder`, and join their descriptions in it."""
+    shards, (count, perturbed) = shard_manifests(source), _survey(source)
+    extraction = _fitted(wanted, source, perturbed)
+    speeds = extraction.speeds
+    computes = extraction.stored and not (extraction.reuse and speeds == [1.0])
+    size = PART_CUTS if computes else 20 * PART_CUTS
     parts: list[Path] = []
 
     def jobs() -> Iterator[Part]:
         for manifest in shards or [source]:
-            lines = _lines(manifest)
+            lines = cut_lines(manifest)
             while block := list(itertools.islice(lines, None if shards else size)):
                 parts.append(folder.parent / "parts" / f"{len(parts):06d}")
                 yield Part(parts[-1], extraction, block, manifest if shards else None)

@@ -11,10 +11,10 @@ from typing import Any
 import lilcom
 import numpy as np
 import soundfile
-from lhotse.cut.set import deserialize_cut
 
 from asr_recipe.audio import resample
-from asr_recipe.data.cuts import load_samples
+from asr_recipe.data.cuts import lhotse_cut, load_samples
+from asr_recipe.data.speeds import at_speed, id_at_speed
 from asr_recipe.errors import UserError, require
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS
 from asr_recipe.files import read_json
@@ -110,20 +110,12 @@ class Index:
             archive, offset, size = entry["audio"]
             samples = _read_packed_audio(archive, offset, size, self.sample_rate)
         else:
-            samples = load_samples(deserialize_cut(json.loads(entry["cut"])), self.sample_rate)
+            samples = load_samples(lhotse_cut(entry["cut"]), self.sample_rate)
         samples = at_speed(samples, self.speeds[column], self.sample_rate)
         shift = self.sample_rate // FRAMES_PER_SECOND
         require(len(samples) >= (frames - 10) * shift, "the audio is shorter than its manifest says")
         shortest, longest = max(frames * shift - shift // 2, 0), frames * shift + shift // 2 - 1
         return np.pad(samples[:longest], (0, max(shortest - len(samples), 0)))
-
-
-def id_at_speed(name: str, speed: float) -> str:
-    return name if speed == 1 else f"{name}_sp{speed}"  # as lhotse has it
-
-
-def at_speed(samples: np.ndarray, speed: float, sample_rate: int) -> np.ndarray:
-    return resample(samples, round(sample_rate * speed), sample_rate)
 
 
 def _read_features(path: Path, key: str, frames: int) -> np.ndarray:

@@ -3,13 +3,7 @@
 import tarfile
 from pathlib import Path
 
-from asr_recipe.errors import UserError, require
-
-
-def shard_manifests(folder: Path) -> list[Path]:
-    manifests = sorted(folder.glob("cuts.*.jsonl.gz"))
-    require(manifests, f"{folder}: no cuts.*.jsonl.gz files, so this is not a Lhotse Shar folder")
-    return manifests
+from asr_recipe.errors import UserError
 
 
 def shard_archive(manifest: Path, field: str) -> Path:

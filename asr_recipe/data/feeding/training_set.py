@@ -138,9 +138,10 @@ def dev_batches(
     indexes = [features.dev[name] for name in corpus.dev]
     utterances = [(frames, index, n) for index in indexes for n, frames in enumerate(index.frames[:, 0].tolist())]
     utterances = sorted(utterances, key=lambda utterance: -utterance[0])[rank::world_size]
-    while utterances:
-        size = max(_frames(batch_seconds) // max(utterances[0][0], 1), 1)
-        chosen, utterances = utterances[:size], utterances[size:]
+    done = 0
+    while done < len(utterances):
+        size = max(_frames(batch_seconds) // max(utterances[done][0], 1), 1)
+        chosen, done = utterances[done : done + size], done + size
         texts, examples = [index.texts[n].decode() for _, index, n in chosen], []
         failures: list[str] = []
         for (_, index, n), tokens in zip(chosen, tokenizer.encode_many(texts)):

@@ -2,40 +2,24 @@
 
 import hashlib
 import json
-import os
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock
 
 from asr_recipe.audio import open_audio
+from asr_recipe.data.corpora.listing import AudioInfo
 from asr_recipe.data.parallel import map_in_threads
 from asr_recipe.errors import UserError, require
+from asr_recipe.files import file_state
 
 BLOCK_FRAMES = 1 << 18
-
-
-class AudioInfo(NamedTuple):
-    sample_rate: int
-    channels: int
-    frames: int
-    digest: str  # of the decoded samples, so a WAV file and its FLAC copy agree
-
-    @property
-    def duration(self) -> float:
-        return self.frames / self.sample_rate
-
-
-def file_state(path: str) -> str:
-    """Changes when the file does; empty if it is not there."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 (a Path would double the time over a million files)
-    except (OSError, ValueError):
-        return ""
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_mode}"
+# libsndfile opens a WAV file that was cut short as if it were whole, and says so only in its log.
+WAV_SIZES = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
+UNKNOWN_WAV_SIZE = 0x7FFF0000  # programs that write to a pipe claim this much or more
 
 
 def check_audio_files(paths: Collection[str], journal: Path) -> dict[str, AudioInfo | str]:
@@ -75,6 +59,9 @@ def decode_whole(path: str) -> AudioInfo:
             digest.update(block)
             frames += len(block)
         require(frames, f"{path}: holds no samples")
-        # An MP3 header's length may be an estimate.
-        require(frames == file.frames or file.format == "MP3", f"{path}: cut short at {frames / file.samplerate:g} s")
+        whole = frames == file.frames or file.format == "MP3"  # an MP3 header's length may be an estimate
+        if sizes := WAV_SIZES.search(file.extra_info):
+            claimed, present = map(int, sizes.groups())
+            whole = claimed >= UNKNOWN_WAV_SIZE or present > 0.95 * claimed  # some programs miscount a little
+        require(whole, f"{path}: cut short at {frames / file.samplerate:g} s")
         return AudioInfo(file.samplerate, file.channels, frames, digest.hexdigest()[:20])

@@ -7,28 +7,26 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from asr_recipe.data.corpora.listing import DUPLICATE, Utterance
-from asr_recipe.data.cuts import UNREADABLE
-from asr_recipe.data.manifests.audio_checks import AudioInfo, file_state
-from asr_recipe.data.manifests.screening import Checks, UtteranceSet, info_of
+from asr_recipe.data.corpora.listing import DUPLICATE, AudioInfo, Utterance
+from asr_recipe.data.cuts import UNREADABLE, Record
+from asr_recipe.data.manifests.screening import UtteranceSet
 from asr_recipe.progress import progress
 
 NOISE_SECONDS = 10.0
 
 
-def write_cuts(utterances: UtteranceSet, checks: Checks, sample_rate: int, path: Path) -> tuple[str, str]:
+def write_cuts(utterances: UtteranceSet, sample_rate: int, path: Path) -> tuple[str, str]:
     """Write the set's manifest. Returns a hash of it with the audio behind it, and one that leaves the paths out."""
     digest, content = hashlib.sha256(), hashlib.sha256()
     with gzip.open(path, "wb", compresslevel=3) as manifest:
         for utterance in filter(utterances.keeps, progress(utterances.utterances, f"Writing {path.name}")):
-            info = info_of(utterance, checks)
-            digest.update((info.digest if info else file_state(utterance.feature_file or "")).encode())
+            info = utterance.info
+            digest.update((info.digest if info else utterance.feature_state).encode())
             facts = utterance.id, utterance.text, utterance.start, utterance.duration, utterance.channel
             content.update(f"{facts}{info and info.digest}".encode())
             for piece in _noise_pieces(utterance) if utterances.role == "noise" else [utterance]:
-                line = json.dumps(_cut(piece, info, sample_rate)).encode() + b"\n"
+                line = json.dumps(_cut(piece, sample_rate)).encode() + b"\n"
                 manifest.write(line)
                 digest.update(line)
     return digest.hexdigest(), content.hexdigest()
@@ -41,14 +39,15 @@ def _noise_pieces(clip: Utterance) -> Iterator[Utterance]:
         yield replace(clip, id=f"{clip.id}.{index}", text=None, start=index * length, duration=length)
 
 
-def _cut(utterance: Utterance, info: AudioInfo | None, sample_rate: int) -> dict[str, Any]:
+def _cut(utterance: Utterance, sample_rate: int) -> Record:
+    info = utterance.info
     if utterance.cut is None:
         cut = _span_of_file(utterance, info or AudioInfo(sample_rate, 1, round((utterance.end or 0) * sample_rate), ""))
     else:
         cut = json.loads(utterance.cut) | {"id": utterance.id}
         if info is None:
             cut.pop("recording", None)  # only the features were copied to this machine
-        elif not file_state(utterance.feature_file or ""):
+        elif not utterance.feature_state:
             cut.pop("features", None)  # only the audio was
     if utterance.words and cut.get("supervisions"):
         cut["supervisions"][0]["alignment"] = {"word": utterance.words}
@@ -57,7 +56,7 @@ def _cut(utterance: Utterance, info: AudioInfo | None, sample_rate: int) -> dict
     return cut
 
 
-def _span_of_file(utterance: Utterance, info: AudioInfo) -> dict[str, Any]:
+def _span_of_file(utterance: Utterance, info: AudioInfo) -> Record:
     channels = list(range(info.channels))
     channel = channels if utterance.channel is None and info.channels > 1 else utterance.channel or 0
     audio = utterance.audio or ""

@@ -6,7 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 from asr_recipe.data.corpora.listing import Utterance
-from asr_recipe.data.manifests.screening import Checks, UtteranceSet, info_of, shared_audio
+from asr_recipe.data.manifests.screening import UtteranceSet
+from asr_recipe.data.manifests.splits import shared_audio
 
 HISTOGRAM_EDGES = [0, 0.5, 1, 2, 4, 8, 12, 16, 20, 30, 60]  # seconds
 BAR_WIDTH = 40
@@ -14,28 +15,28 @@ BAR_WIDTH = 40
 Report = dict[str, Any]
 
 
-def make_report(sets: list[UtteranceSet], checks: Checks, sample_rate: int, missing_parts: list[str]) -> Report:
-    shared = {
-        (held.name, utterance.id): {
+def make_report(sets: list[UtteranceSet], sample_rate: int, missing_parts: list[str]) -> Report:
+    shared = [
+        {
             "set": held.name,
             "id": utterance.id,
             "audio": utterance.audio,
             "training_id": trained.id,
             "training_audio": trained.audio,
         }
-        for held, utterance, trained in shared_audio(sets, checks)
-    }
+        for held, utterance, trained in shared_audio(sets)
+    ]
     return {
         "sample_rate": sample_rate,
         "missing_parts": missing_parts,
-        "sets": {each.name: _describe(each, checks) for each in sets if each.utterances or each.role != "unassigned"},
-        "shared_audio": list(shared.values()),
+        "sets": {each.name: _describe(each) for each in sets if each.utterances or each.role != "unassigned"},
+        "shared_audio": shared,
     }
 
 
-def _describe(utterances: UtteranceSet, checks: Checks) -> Report:
+def _describe(utterances: UtteranceSet) -> Report:
     usable = utterances.usable()
-    readable = [(utterance, info) for utterance in usable if (info := info_of(utterance, checks))]
+    readable = [(utterance, utterance.info) for utterance in usable if utterance.info]
     bins = Counter(bisect_right(HISTOGRAM_EDGES, utterance.duration) - 1 for utterance in usable)
     labels = [*(f"{a}-{b} s" for a, b in pairwise(HISTOGRAM_EDGES)), f"{HISTOGRAM_EDGES[-1]} s up"]
     unusable = [(utterance, *utterance.problem) for utterance in utterances.utterances if utterance.problem]

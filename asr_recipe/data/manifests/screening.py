@@ -1,17 +1,15 @@
-"""Decide which utterances can be used, which are held out, and which share audio with training."""
+"""Decide which utterances can be used, and give each an id of its own."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 
-from asr_recipe.data.corpora.listing import BAD_LINE, BLANK_LINE, DUPLICATE, NO_AUDIO, NO_TEXT, Utterance
-from asr_recipe.data.cuts import without_speed_mark
-from asr_recipe.data.manifests.audio_checks import AudioInfo, file_state
-from asr_recipe.errors import require
-from asr_recipe.files import key_of
+from asr_recipe.data.corpora.listing import DUPLICATE, NO_AUDIO, NO_TEXT, AudioInfo, Utterance
+from asr_recipe.data.corpora.rows import BAD_LINE, BLANK_LINE
+from asr_recipe.files import file_state
 
 OVERSHOOT_SECONDS = 0.5  # segments may end this far past their file, as in Kaldi
-HELD_OUT_SHARE, HELD_OUT_SECONDS = 0.05, 3600.0
 
 Checks = Mapping[str, AudioInfo | str]  # by path: the file's description, or why it is unreadable
 
@@ -42,17 +40,22 @@ class UtteranceSet:
         return self.role != "unassigned" and (usable == 0 or (not self.is_scored and 2 * usable < listed))
 
 
-def info_of(utterance: Utterance, checks: Checks) -> AudioInfo | None:
-    info = checks.get(utterance.audio or "")
-    return info if isinstance(info, AudioInfo) else None
-
-
 def screen(utterances: UtteranceSet, checks: Checks) -> None:
-    """Give every utterance its duration, an id of its own, and its problem if it has one."""
-    first_with: dict[object, Utterance] = {}
+    """Give every utterance what is known of its files, its duration, its id, and its problem if it has one."""
+    state_of = cache(file_state)  # one feature file serves many cuts
     for utterance in utterances.utterances:
+        checked = checks.get(utterance.audio or "")
+        utterance.info = checked if isinstance(checked, AudioInfo) else None
+        utterance.feature_state = state_of(utterance.feature_file) if utterance.feature_file else ""
         problem = _measure(utterance, checks, needs_audio=utterances.is_scored)
         utterance.problem = utterance.problem or problem or ((NO_TEXT, "") if utterance.text is None else None)
+    settle_ids(utterances)
+
+
+def settle_ids(utterances: UtteranceSet) -> None:
+    """Mark the repeats of an id, or of a span if its id was made up, and number those that are kept."""
+    first_with: dict[object, Utterance] = {}
+    for utterance in utterances.utterances:
         utterance.id = "_".join(utterance.id.split())  # transcript files are "id text"
         if utterances.keeps(utterance):
             span = utterance.audio, utterance.channel, utterance.start, utterance.end
@@ -78,9 +81,9 @@ def _measure(utterance: Utterance, checks: Checks, needs_audio: bool) -> tuple[s
         return BAD_LINE, f"it runs from {start:g} s to {end} s"
     if end is not None and utterance.cut is None:
         utterance.duration = end - start
-    if (info := info_of(utterance, checks)) is None:
+    if (info := utterance.info) is None:
         if utterance.feature_file and not needs_audio:
-            return None if file_state(utterance.feature_file) else ("missing features", utterance.feature_file)
+            return None if utterance.feature_state else ("missing features", utterance.feature_file)
         if utterance.audio is None:
             return NO_TEXT if utterance.text is None else NO_AUDIO, ""
         return "unreadable audio" if file_state(utterance.audio) else "missing audio", str(checks[utterance.audio])
@@ -92,66 +95,3 @@ def _measure(utterance: Utterance, checks: Checks, needs_audio: bool) -> tuple[s
     if utterance.cut is None:
         utterance.duration = round(utterance.end - start, 8)
     return None
-
-
-def hold_out(training: list[UtteranceSet], checks: Checks) -> UtteranceSet:
-    """Move about 5% of the training audio, at most an hour, to a dev set. The same data always gives the same split.
-
-    Whole speakers go if they are small enough, else whole recordings, else utterances.
-    """
-    usable = (utterance for source in training for utterance in source.usable())
-    originals = [u for u in usable if without_speed_mark(u.id) == u.id and info_of(u, checks)]
-    require(len(originals) > 1, "corpus.train has too few utterances with audio to hold some out: set corpus.dev")
-    target = min(HELD_OUT_SHARE * sum(utterance.duration for utterance in originals), HELD_OUT_SECONDS)
-    limit = max(min(2.5 * target, HELD_OUT_SECONDS), min(utterance.duration for utterance in originals))
-    groupings: dict[str, Callable[[Utterance], str]] = {
-        "speakers": lambda u: without_speed_mark(u.speaker or ""),
-        "recordings": lambda u: u.audio or "",
-        "utterances": lambda u: without_speed_mark(u.id),
-    }
-    for unit, group_of in groupings.items():
-        chosen = _choose_groups(originals, group_of, target, limit)
-        dev = [utterance for utterance in originals if group_of(utterance) in chosen]
-        note = f"held out of training: {len(chosen)} of its {unit}"
-        if sum(utterance.duration for utterance in dev) >= target / 2:
-            break
-    held_ids = {utterance.id for utterance in dev}
-    for source in training:  # speed-perturbed copies of held-out audio leave too
-        source.utterances = [
-            u
-            for u in source.utterances
-            if u.problem or not (group_of(u) in chosen or (u.id != (id := without_speed_mark(u.id)) and id in held_ids))
-        ]
-    return UtteranceSet("dev", "dev", dev, note)
-
-
-def _choose_groups(
-    utterances: list[Utterance], group_of: Callable[[Utterance], str], target: float, limit: float
-) -> set[str]:
-    groups = defaultdict(list)
-    for utterance in utterances:
-        groups[group_of(utterance)].append(utterance)
-    chosen, total = set(), 0.0
-    # Ordered by a hash of ids, not paths, so that moving the corpus keeps the split.
-    for name in sorted(groups, key=lambda name: key_of(min(utterance.id for utterance in groups[name]))):
-        seconds = sum(utterance.duration for utterance in groups[name])
-        if name and total < target and total + seconds <= limit:
-            chosen.add(name)
-            total += seconds
-    return chosen
-
-
-def shared_audio(sets: list[UtteranceSet], checks: Checks) -> Iterable[tuple[UtteranceSet, Utterance, Utterance]]:
-    """(scored set, its utterance, a training utterance) wherever both cover the same samples, in any file."""
-    scored = defaultdict(list)
-    for held in (candidate for candidate in sets if candidate.is_scored):
-        for utterance in held.utterances:
-            if info := info_of(utterance, checks):
-                scored[info.digest].append((held, utterance))
-    for trained in (utterance for source in sets if source.role == "train" for utterance in source.usable()):
-        info = info_of(trained, checks)
-        for held, utterance in scored.get(info.digest, []) if info else []:
-            overlap = min(trained.end or 0, utterance.end or 0) - max(trained.start, utterance.start)
-            channels = {trained.channel, utterance.channel}
-            if overlap > 0.01 and (None in channels or len(channels) == 1):  # rounded neighbours may just touch
-                yield held, utterance, trained

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from asr_recipe.data.cuts import load_samples
@@ -38,6 +40,21 @@ def test_commands_run_only_when_allowed_and_only_once(space):
     changed = space.audio("k/a.wav", 2)[:, 0]
     corpus = space.prepare(folder, allow_commands=True)
     assert (load_samples(space.cuts(corpus.train[0])["a"], 16000) == changed).all()
+
+
+def test_a_failed_command_is_tried_again_and_a_lost_output_is_made_again(space):
+    expected = space.audio("k/a.wav")[:, 0]
+    space.text("k/wav.scp", "a cat a.wav |\nb sh <../tool.sh |\n")
+    space.text("k/text", "a one\nb two\n")
+
+    def cuts():
+        return space.cuts(space.prepare(str(space.folder / "k"), allow_commands=True).train[0])
+
+    assert list(cuts()) == ["a"]
+    space.text("tool.sh", "cat a.wav")
+    assert list(cuts()) == ["a", "b"]
+    shutil.rmtree(space.work / "data/command-audio")
+    assert (load_samples(cuts()["b"], 16000) == expected).all()
 
 
 def test_an4(space, test_data):

@@ -118,6 +118,28 @@ def test_audio_shared_with_training_is_found_by_content_and_span(space, caplog):
     assert "2 utterances of test share their audio" in caplog.text
 
 
+def test_shared_spans_are_those_that_comparing_every_pair_finds(space):
+    space.audio("a.wav", 10, rate=8000, channels=2)
+    rng, header = np.random.default_rng(0), ["id", "audio", "start", "duration", "channel", "text"]
+
+    def spans(count):
+        return [(rng.integers(90), rng.integers(1, 10), rng.choice(["", "0", "1"])) for _ in range(count)]
+
+    def table(name, rows):
+        return space.table(name, header, *([n, "a.wav", a / 10, b / 10, c, "x"] for n, (a, b, c) in enumerate(rows)))
+
+    train, test = spans(15), spans(100)
+    pairs = {
+        (str(m), str(n))
+        for m, (start, length, side) in enumerate(test)
+        for n, (begin, size, channel) in enumerate(train)
+        if start < begin + size and begin < start + length and {side, channel} != {"0", "1"}
+    }
+    corpus = space.prepare(table("train.tsv", train), test=table("test.tsv", test))
+    found = {(entry["id"], entry["training_id"]) for entry in space.report(corpus)["shared_audio"]}
+    assert found <= pairs and dict(found).keys() == dict(pairs).keys() and 20 < len(found) < 80
+
+
 @pytest.mark.parametrize(("speakers", "files", "unit"), [(20, 40, "speakers"), (2, 40, "recordings"), (1, 1, "utter")])
 def test_the_largest_unit_that_is_small_enough_is_held_out(space, speakers, files, unit):
     for number in range(files):
@@ -164,6 +186,25 @@ def test_a_second_call_does_nothing_but_notices_changes(space, decoded, caplog):
     decoded.clear()
     other_text = space.prepare(space.table("t.tsv", ["audio", "text"], ["a.wav", "other words"]))
     assert len({first.key, other_audio.key, other_text.key}) == 3 and not decoded
+
+
+def test_audio_that_turns_up_in_any_searched_folder_is_noticed(space):
+    space.audio("wav/a.wav")
+    table = table_of(space, "lists/t.tsv", "wav/a.wav", "wav/late.wav")
+    assert list(space.cuts(space.prepare(table).train[0])) == ["a"]
+    space.audio("wav/late.wav")
+    assert list(space.cuts(space.prepare(table).train[0])) == ["a", "late"]
+
+
+def test_a_half_copied_wav_is_left_out_but_one_from_a_pipe_is_whole(space):
+    space.audio("a.wav")
+    whole = (space.folder / "a.wav").read_bytes()
+    (space.folder / "half.wav").write_bytes(whole[: len(whole) // 2])
+    for name, size in ("sox", 0x7FFFF000), ("ffmpeg", 0xFFFFFFFF), ("miscounted", len(whole)):
+        (space.folder / f"{name}.wav").write_bytes(whole[:40] + size.to_bytes(4, "little") + whole[44:])
+    corpus = space.prepare(table_of(space, "t.tsv", "half.wav", "sox.wav", "ffmpeg.wav", "miscounted.wav"))
+    assert [cut.duration for cut in space.cuts(corpus.train[0]).values()] == [1, 1, 1]
+    assert space.reasons(corpus) == [("half", "unreadable audio")]
 
 
 def test_an_interrupted_check_continues(space, decoded):

@@ -54,6 +54,14 @@ def test_random_text_survives_pythons_csv_writer(space, separator):
     assert texts(space, space.prepare(space.text("t.csv", table.getvalue())).train[0]) == expected
 
 
+@pytest.mark.parametrize("separator", ",\t")
+def test_the_transcript_of_a_long_recording_fits_in_a_cell(space, separator):
+    space.audio("a.wav")
+    text = "one, two " * 20_000 + "three"
+    table = space.text("t.csv", f'audio{separator}text\na.wav{separator}"{text}"\n')
+    assert texts(space, space.prepare(table).train[0]) == [text]
+
+
 def test_a_stray_quotation_mark_in_a_tsv_swallows_no_row(space):
     space.audio("a.wav")
     table = space.table("t.tsv", ["id", "audio", "text"], [1, "a.wav", '"Go on'], [2, "a.wav", 'and stop"'])
