@@ -1,57 +1,131 @@
-"""`trellis.sweep` in one launch: a program for each utterance and direction, with a step's states in registers."""
+"""`trellis.sum_paths` in one launch: a program for each utterance, with a frame's states in registers.
+
+It goes back through the frames to find the chance of each move from each state, given that the path must reach the
+end. Then it goes forward and lets a probability of 1 flow along those chances. Alpha and beta are never stored.
+"""
+
+# mypy: allow-untyped-defs
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+NEVER = tl.constexpr(float("-inf"))
+
 
 @triton.jit
-def _logaddexp(a, b):  # type: ignore[no-untyped-def]
-    top = tl.maximum(a, b)
-    top = tl.where(top == float("-inf"), 0.0, top)
-    return top + tl.log(tl.exp(a - top) + tl.exp(b - top))
+def _finite(score):
+    return tl.where(score == NEVER, 0.0, score)
 
 
-# Sizes change from batch to batch, and must not cause another compilation.
-@triton.jit(do_not_specialize=["steps", "states"])
-def sweep_kernel(arcs, last_state, scores, steps, states, MOVES: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    utterance = tl.program_id(0).to(tl.int64)
-    backward = tl.program_id(1)
-    direction = 1 - 2 * backward
-    state = tl.arange(0, BLOCK)
-    real = state < states
-
-    # Both pointers start at the end that this direction starts from.
-    arcs += (utterance * steps + backward * (steps - 1)) * states * MOVES
-    scores += ((utterance * 2 + backward) * (steps + 1) + backward * steps) * states
-    start = tl.load(last_state + utterance) * backward
-    score = tl.where(state == start, 0.0, float("-inf")).to(scores.dtype.element_ty)
-    tl.store(scores + state, score, mask=real)
-
-    step = 0
-    while step < steps:  # Triton 3.6 cannot interpret `range` with a run-time bound
-        total = score + tl.load(arcs + state * MOVES, mask=real, other=float("-inf"))
-        for move in tl.static_range(1, MOVES):
-            neighbour = state - direction * move
-            joined = real & (neighbour >= 0) & (neighbour < states)
-            arc = tl.load(arcs + tl.minimum(state, neighbour) * MOVES + move, mask=joined, other=float("-inf"))
-            total = _logaddexp(total, arc + tl.gather(score, tl.where(joined, neighbour, state), 0))
-        score = total
-        arcs += direction * states * MOVES
-        scores += direction * states
-        tl.store(scores + state, score, mask=real)
-        step += 1
+@triton.jit
+def _chain_logs(move, score, next_move, next_score):
+    """Joins two steps of the recurrence x = logaddexp(x + move, score)."""
+    score += next_move
+    top = _finite(tl.maximum(score, next_score))
+    return move + next_move, top + tl.log(tl.exp(score - top) + tl.exp(next_score - top))
 
 
-def sweep(arcs: Tensor, last_state: Tensor) -> tuple[Tensor, Tensor]:
-    """See `trellis.sweep`."""
-    batch, steps, states, moves = arcs.shape
-    scores = arcs.new_empty(batch, 2, steps + 1, states)
-    block = max(32, triton.next_power_of_2(states))
-    warps = min(8, max(1, block // 128))  # within one warp, neighbours are read without shared memory
+@triton.jit
+def _chain(move, flow, next_move, next_flow):
+    return move * next_move, flow * next_move + next_flow
+
+
+@triton.jit
+def _at(values, lane, width, other):
+    inside = (lane >= 0) & (lane < width)
+    return tl.where(inside, tl.gather(values, tl.where(inside, lane, 0), 0), other)
+
+
+@triton.jit(do_not_specialize=["padded_frames", "width"])
+def _kernel(
+    arcs, frame_lengths, last_state, starts, skips, chances, totals, occupancy, padded_frames, width,
+    KEEP_FRAME: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    KINDS: tl.constexpr = 2 if skips is None else 1
+    MOVES: tl.constexpr = 2 if skips is None else 3
+    row = tl.program_id(0).to(tl.int64)
+    frames, last = tl.load(frame_lengths + row).to(tl.int32), tl.load(last_state + row).to(tl.int32)
+    lane, first_frame = tl.arange(0, BLOCK), row * padded_frames
+    real = lane < width
+
+    place = width - 1 - lane  # on the way back the states are mirrored, so that the scan runs from the last
+    first = 0
+    if starts is not None:
+        first = tl.load(starts + first_frame + frames - 1, frames > 0, 0).to(tl.int32)
+    if skips is not None:
+        may_skip = tl.load(skips + row * width + place, real, 0) != 0
+    beta = tl.where(first + place == last, 0.0, NEVER).to(totals.dtype.element_ty)
+    for back in tl.range(frames, num_stages=3):
+        frame, shift = first_frame + frames - 1 - back, 0
+        if starts is not None:
+            shift = first - tl.load(starts + frame).to(tl.int32)
+            first -= shift
+        here = arcs + frame * KINDS * width + place
+        stay = tl.load(here, real & (first + place <= last), NEVER)
+        step = tl.load(here + (KINDS - 1) * width, real & (first + place < last), NEVER)
+        skip = NEVER if skips is None else tl.where(may_skip, step + _at(beta, lane - 2, width, NEVER), NEVER)
+        stay += beta if starts is None else _at(beta, lane + shift, width, NEVER)
+        if KEEP_FRAME:
+            beta, shift = tl.associative_scan((step, stay), 0, _chain_logs)[1], 0
+        step += _at(beta, lane + shift - 1, width, NEVER)
+
+        top = _finite(tl.maximum(tl.maximum(stay, step), skip))
+        stay, step, skip = tl.exp(stay - top), tl.exp(step - top), tl.exp(skip - top)
+        total = stay + step + skip
+        if not KEEP_FRAME:
+            beta = top + tl.log(total)
+        share = tl.where(total == 0, 0.0, 1 / total)
+        here = chances + frame * MOVES * width + place
+        tl.store(here, stay * share, real)
+        tl.store(here + width, step * share, real)
+        if skips is not None:
+            tl.store(here + 2 * width, skip * share, real)
+    tl.store(totals + row + place, beta, place == 0)
+    tl.debug_barrier()  # other threads wrote the chances that this one reads
+
+    flow = tl.where(lane == 0, 1.0, 0.0).to(beta.dtype)
+    for frame in tl.range(first_frame, first_frame + frames, num_stages=3):
+        shift = 0
+        if starts is not None:
+            shift = tl.load(starts + tl.minimum(frame + 1, first_frame + frames - 1)).to(tl.int32) - first
+            first += shift
+        there = chances + frame * MOVES * width + lane
+        stay, step = tl.load(there, real, 0.0), tl.load(there + width, real, 0.0)
+        if KEEP_FRAME:
+            flow = tl.associative_scan((_at(step, lane - 1, width, 0.0), flow), 0, _chain)[1]
+        stay, step = flow * stay, flow * step
+        result = occupancy + frame * KINDS * width + lane
+        if skips is None:
+            tl.store(result, stay, real)
+            tl.store(result + width, step, real)
+        else:
+            skip = flow * tl.load(there + 2 * width, real, 0.0)
+            tl.store(result, stay + step + skip, real)
+            stay += _at(skip, lane - 2, width, 0.0)
+        flow = stay if starts is None else _at(stay, lane + shift, width, 0.0)
+        if not KEEP_FRAME:
+            flow += _at(step, lane + shift - 1, width, 0.0)
+
+
+def sum_paths(
+    arcs: Tensor,
+    frame_lengths: Tensor,
+    last_state: Tensor,
+    moves_keep_frame: bool,
+    starts: Tensor | None,
+    states: int,
+    skips: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """See `trellis.sum_paths`."""
+    batch, frames, _, width = arcs.shape
+    totals, occupancy = arcs.new_empty(batch), arcs.new_zeros(arcs.shape)
+    chances = occupancy if skips is None else arcs.new_empty(batch, frames, 3, width)
+    inputs = (x if x is None else x.contiguous() for x in (arcs, frame_lengths, last_state, starts, skips))
+    block = max(128 if starts is None else 32, triton.next_power_of_2(width))  # few sizes, so few compilations
     with torch.cuda.device_of(arcs):
-        sweep_kernel[batch, 2](
-            arcs.contiguous(), last_state.contiguous(), scores, steps, states, moves, block, num_warps=warps
+        _kernel[batch,](
+            *inputs, chances, totals, occupancy, frames, width, moves_keep_frame, block, num_warps=min(16, block // 32)
         )
-    return scores[:, 0], scores[:, 1]
+    return totals, occupancy

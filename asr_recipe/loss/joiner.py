@@ -10,7 +10,7 @@ from torch import Tensor
 from asr_recipe.loss.pruning import in_ranges, rows_in_ranges
 from asr_recipe.loss.transducer import at_least_float32, logit_scores
 
-SMALL_JOINER = 2**14  # up to so many weights, keeping the activations costs less than computing them twice
+SMALL_JOINER = 2**16  # up to so many weights, keeping the activations costs less than computing them twice
 PIECE_SIZE = {"cpu": 2**19, "cuda": 2**24}  # activations in a piece: stay in the cache; keep launches few
 
 
@@ -24,9 +24,9 @@ def joiner_scores(
     """
     symbols = in_ranges(symbols, ranges)
     if weight.numel() <= SMALL_JOINER:
-        return logit_scores(
-            F.linear((encoder[:, :, None] + in_ranges(predictor, ranges)).tanh(), weight, bias), symbols
-        )
+        # tanh(x) = 2 sigmoid(2x) - 1, and on some CPUs the sigmoid is ten times as fast.
+        hidden = (2 * encoder[:, :, None] + in_ranges(2 * predictor, ranges)).sigmoid_()
+        return logit_scores(F.linear(hidden, 2 * weight, bias - weight.sum(1)), symbols)
     device = encoder.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     rows = rows_in_ranges(ranges, predictor.shape[1])

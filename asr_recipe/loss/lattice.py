@@ -1,24 +1,21 @@
 """The one lattice under every loss: the log-likelihood of all paths, and how much of it passes each arc."""
 
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from asr_recipe.errors import require
-from asr_recipe.features import length_mask
-from asr_recipe.kernels.trellis import sweep
 
 
-def _sweep(arcs: Tensor, last_state: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    # Triton is opt-in until it has passed `pytest -m gpu`. To make it the default on CUDA, test `arcs.is_cuda` here.
-    if backend != "triton":
-        return sweep(arcs, last_state)
-    require(arcs.is_cuda, f"loss.backend=triton needs a CUDA device, not {arcs.device}; use loss.backend=native")
-    from asr_recipe.kernels import trellis_triton
-
-    return trellis_triton.sweep(arcs, last_state)
+def kernels(name: str, backend: str, like: Tensor) -> ModuleType:
+    """The plain module `asr_recipe.kernels.name`, or its Triton twin."""
+    if backend == "triton":
+        require(like.is_cuda, f"loss.backend=triton needs a CUDA device, not {like.device}; use loss.backend=native")
+        name += "_triton"
+    return import_module(f"asr_recipe.kernels.{name}")
 
 
 @torch.library.custom_op("asr_recipe::lattice", mutates_args=())
@@ -29,56 +26,44 @@ def lattice(
     moves_keep_frame: bool,
     gradient_scale: Tensor | None,
     backend: str,
+    starts: Tensor | None = None,
+    states: int = 0,
+    skips: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Sum the paths from state 0 at frame 0 to `last_state` [B] at frame `frame_lengths` [B].
 
-    `arcs` [B, T, states, K] scores the move from state s to s + k at frame t; values outside an utterance are
-    ignored. Every arc consumes its frame, except that with `moves_keep_frame` (the regular transducer, K = 2) only
-    staying does. `gradient_scale` [K] multiplies the gradient of each kind of arc.
+    `arcs` [B, T, W, 2] scores, for each of W states at frame t, staying and moving on to the next; values outside an
+    utterance are ignored. Both consume the frame, except that with `moves_keep_frame` (the regular transducer) only
+    staying does. `gradient_scale` [2] multiplies the gradient of each kind of arc. There are two other forms:
 
-    Returns the log-likelihood [B] and the arcs' occupancies, shaped as `arcs` and not differentiable.
+    - With `starts` [B, T], `arcs` holds only a band: the W states from `starts` on, of `states` in all. The band
+      begins at 0, never goes back, and holds `last_state` from the last frame on.
+    - With `skips` [B, W] (CTC), the states marked there may also move on by two, and `arcs` [B, T, W, 1] has one
+      score for all the moves of a state.
+
+    Returns the log-likelihood [B] and the occupancies, shaped as `arcs` and not differentiable.
     Without a path they are -inf and 0.
     """
-    batch, frames, states, moves = arcs.shape
-    state = torch.arange(states, device=arcs.device)
-    past_end = state[:, None] + torch.arange(moves, device=arcs.device) > last_state[:, None, None]
-    outside = ~length_mask(frame_lengths, frames)[:, :, None, None] | past_end[:, None]
-
-    # Putting state s of frame t at step t + s makes every arc of a regular transducer take one step.
-    skew = int(moves_keep_frame)
-    steps = frames + skew * (states - 1)
-    row = states * moves
-    by_frame = (arcs.shape, (steps * row, row, moves + skew * row, 1))
-    trellis = arcs.new_full((batch, steps, states, moves), -torch.inf)
-    trellis.as_strided(*by_frame).copy_(arcs.masked_fill(outside, -torch.inf))
-    finished = ~length_mask(frame_lengths + skew * last_state, steps)
-    trellis[..., 0].masked_fill_(finished[:, :, None] & (state == last_state[:, None, None]), 0.0)  # wait at the end
-
-    alpha, beta = _sweep(trellis, last_state, backend)
-    log_likelihood = beta[:, 0, 0].clone(memory_format=torch.contiguous_format)
-    trellis += alpha[:, :-1, :, None]
-    trellis += F.pad(beta[:, 1:], (0, moves - 1), value=-torch.inf).unfold(2, moves, 1)
-    # A path takes one arc a step, so normalising each step cancels the rounding that alpha and beta have gathered.
-    occupancy = trellis.view(batch, steps, row).softmax(2)
-    torch.threshold_(occupancy, torch.finfo(arcs.dtype).eps ** 2, 0.0)  # denormal gradients are very slow on CPUs
-    no_path = log_likelihood.isneginf()[:, None, None, None]
-    return log_likelihood, occupancy.as_strided(*by_frame).masked_fill(outside | no_path, 0.0).contiguous()
+    sum_paths = kernels("trellis", backend, arcs).sum_paths
+    total, occupancy = sum_paths(arcs.mT, frame_lengths, last_state, moves_keep_frame, starts, states, skips)
+    return total, occupancy.mT
 
 
 @lattice.register_fake
 def _lattice_shapes(arcs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return arcs.new_empty(arcs.shape[0]), arcs.new_empty(arcs.shape)
+    return arcs.new_empty(arcs.shape[0]), arcs.new_empty(arcs.mT.shape).mT
 
 
 def _save_occupancy(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1], inputs[4])
 
 
-def _lattice_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _lattice_backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
     occupancy, gradient_scale = ctx.saved_tensors
     grad = grad[:, None, None, None]
-    return occupancy * (grad if gradient_scale is None else grad * gradient_scale), None, None, None, None, None
+    return occupancy * (grad if gradient_scale is None else grad * gradient_scale), *[None] * 8
 
 
 lattice.register_autograd(_lattice_backward, setup_context=_save_occupancy)

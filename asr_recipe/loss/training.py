@@ -138,12 +138,12 @@ def transducer_losses(
 
     ranges = _prune_ranges(config, occupancy, *lengths)
     scores = joiner_scores(encoder_proj, predictor_proj, output_weight, output_bias, symbols, ranges)
-    scores = spread(scores, ranges, positions)
     if duration_head is None:
-        return simple, transducer_loss(scores, *options)[0], usable
+        return simple, transducer_loss(scores, *options, ranges[:, :, 0], positions)[0], usable
     durations, weight, bias = duration_head
     every = torch.arange(len(durations), device=tokens.device).expand(len(tokens), positions, -1)
-    skips = spread(joiner_scores(encoder_proj, predictor_proj, weight, bias, every, ranges), ranges, positions)
+    skips = joiner_scores(encoder_proj, predictor_proj, weight, bias, every, ranges)
+    scores, skips = spread(scores, ranges, positions), spread(skips, ranges, positions)
     return simple, tdt_loss(scores, skips, durations, *lengths, config.tdt_sigma), usable
 
 
@@ -169,15 +169,12 @@ def ctc_loss(
     usable = (frame_lengths > 0) & (token_lengths + repeats.sum(1) <= frame_lengths)
     frame_lengths, token_lengths = frame_lengths.long() * usable, token_lengths.long() * usable
 
-    # The states are blank, label, blank, ... An arc scores the symbol of the state that it enters.
-    states = arc_symbols(labels).flatten(1)[:, :-1]  # [B, 2S + 3]; the last two are only ever entered
-    emitted = log_probs.gather(2, states[:, None].expand(-1, log_probs.shape[1], -1))
-    # One more frame, free of charge, leads both endings (the last label, the last blank) into the last blank.
-    spoken = length_mask(frame_lengths, log_probs.shape[1] + 1)
-    emitted = F.pad(at_least_float32(emitted), (0, 0, 0, 1)).where(spoken[:, :, None], 0.0)
-    skip = emitted[:, :, 2:].where((states[:, 2:] != states[:, :-2])[:, None], -torch.inf)
-    arcs = torch.stack([emitted[:, :, :-2], emitted[:, :, 1:-1], skip], 3)
-    return -lattice(arcs, frame_lengths + 1, 2 * token_lengths, False, None, backend)[0], usable
+    # The states are blank, label, blank, ... A path scores its state's symbol at each frame, and then moves.
+    states = arc_symbols(labels).flatten(1)[:, :-1]  # [B, 2S + 3]; the last two are only looked ahead to
+    emitted = at_least_float32(log_probs.gather(2, states[:, None, :-2].expand(-1, log_probs.shape[1], -1)))
+    # One more frame in front, free of charge, leads from the first blank to both beginnings.
+    arcs, skips = F.pad(emitted, (0, 0, 1, 0))[..., None], states[:, 2:] != states[:, :-2]
+    return -lattice(arcs, frame_lengths + 1, 2 * token_lengths, False, None, backend, None, 0, skips)[0], usable
 
 
 def consistency_loss(log_probs: Tensor, frame_lengths: Tensor) -> Tensor:

@@ -33,22 +33,20 @@ def smoothed_scores(
         tiny = torch.finfo(am.dtype).tiny
         am, lm = am - am.detach().amax(2, keepdim=True), lm - lm.detach().amax(2, keepdim=True)
         am_exp, lm_exp = am.exp(), lm.exp()
-        am_arcs = am.gather(2, symbols.flatten(1)[:, None].expand(-1, am.shape[1], -1)).unflatten(2, (-1, 2))
-        lm_arcs = lm.gather(2, symbols)[:, None]
+        # Arcs are [B, T, 2, S + 1] in memory: a last axis of 2 would keep a CPU from using its vector units.
+        symbols, joint_scale = symbols.mT, 1.0 - lm_only_scale - am_only_scale
+        am_arcs = am.gather(2, symbols.flatten(1)[:, None].expand(-1, am.shape[1], -1)).unflatten(2, (2, -1))
         lm_total = lm_exp.sum(2, keepdim=True)
-
-        scores = am_arcs + lm_arcs - (torch.bmm(am_exp, lm_exp.mT) + tiny).log()[..., None]
-        scores = scores * (1.0 - lm_only_scale - am_only_scale)
-        if lm_only_scale:
-            scores = scores + lm_only_scale * (lm_arcs - lm_total.log()[:, None])
+        by_label = (1.0 - am_only_scale) * lm.mT.gather(1, symbols) - lm_only_scale * lm_total.log().mT
+        by_node = -joint_scale * (torch.bmm(am_exp, lm_exp.mT) + tiny).log()
         if am_only_scale:
             lm_probs = lm_exp / lm_total
             if rows is not None:
                 lm_probs = lm_probs.where(rows[:, :, None], 0.0)
             unigram = lm_probs.mean((0, 1)) + tiny  # its scale cancels below
-            am_total = (am_exp * unigram).sum(2)[:, :, None, None]
-            scores = scores + am_only_scale * (am_arcs + unigram.log()[symbols][:, None] - am_total.log())
-        return scores
+            by_label = by_label + am_only_scale * unigram.log()[symbols]
+            by_node = by_node - am_only_scale * (am_exp * unigram).sum(2, keepdim=True).log()
+        return (torch.add(by_label[:, None], am_arcs, alpha=1.0 - lm_only_scale) + by_node[:, :, None]).mT
 
 
 def logit_scores(logits: Tensor, symbols: Tensor) -> Tensor:
@@ -60,7 +58,7 @@ def arcs_of_type(scores: Tensor, rnnt_type: str) -> Tensor:
     """A constrained label arc also pays for the blank that must follow it in the same frame."""
     if rnnt_type != "constrained":
         return scores
-    return scores + F.pad(scores[:, :, 1:, :1], (1, 0, 0, 1))
+    return scores + F.pad(F.pad(scores[:, :, 1:, :1], (0, 0, 0, 1), value=-torch.inf), (1, 0))
 
 
 def transducer_loss(
@@ -71,12 +69,18 @@ def transducer_loss(
     delay_penalty: Tensor | None = None,
     fastemit: Tensor | None = None,
     backend: str = "native",
+    starts: Tensor | None = None,
+    positions: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """The loss [B] and the occupancies (shaped as `scores`). `delay_penalty` and `fastemit` are 0-dim."""
+    """The loss [B] and the occupancies (shaped as `scores`). `delay_penalty` and `fastemit` are 0-dim.
+
+    With `starts` [B, T], `scores` holds only the windows that begin there, of `positions` = S + 1 in all.
+    """
     arcs = arcs_of_type(scores, rnnt_type)
     if delay_penalty is not None:
         earliness = (frame_lengths[:, None] - 1) / 2 - torch.arange(arcs.shape[1], device=arcs.device)
         arcs = arcs + F.pad((delay_penalty * earliness.to(arcs.dtype))[:, :, None, None], (1, 0))
     gradient_scale = None if fastemit is None else 1 + F.pad(fastemit.to(arcs.dtype)[None], (1, 0))
-    total, occupancy = lattice(arcs, frame_lengths, token_lengths, rnnt_type == "regular", gradient_scale, backend)
+    regular = rnnt_type == "regular"
+    total, occupancy = lattice(arcs, frame_lengths, token_lengths, regular, gradient_scale, backend, starts, positions)
     return -total, occupancy
