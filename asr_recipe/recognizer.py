@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -13,7 +12,8 @@ from torch import Tensor
 
 from asr_recipe.errors import UserError, require, require_choice
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, Fbank
-from asr_recipe.inference.decoder import Decoder
+from asr_recipe.inference.decoder import Decoder, batches
+from asr_recipe.inference.engine import Engine, fast_engine
 from asr_recipe.inference.pauses import Piece, is_silent, split_at_pauses
 from asr_recipe.inference.result import Result, joined
 from asr_recipe.inference.sources import blocks_of
@@ -22,7 +22,7 @@ from asr_recipe.model.folder import ModelFolder
 from asr_recipe.search.alignment import CtcAlignment, TransducerAlignment
 from asr_recipe.search.base import Hypothesis
 from asr_recipe.search.options import DecodeOptions
-from asr_recipe.search.scorers import Scorer, TransducerScorer
+from asr_recipe.search.scorers import TransducerScorer
 
 # A path; mono samples at the model's rate, as floats in [-1, 1] or int16; or an iterator of blocks of such samples.
 Audio = str | os.PathLike[str] | np.ndarray | Tensor | Iterator[np.ndarray]
@@ -31,19 +31,22 @@ Audio = str | os.PathLike[str] | np.ndarray | Tensor | Iterator[np.ndarray]
 class Recognizer:
     """The `options` of each method are the fields of `DecodeOptions`. A result never depends on its batch."""
 
-    def __init__(self, folder: ModelFolder, device: str | torch.device | None = None) -> None:
-        """The model is moved to `device` if one is given, and otherwise used as it is, even while it trains."""
+    def __init__(self, folder: ModelFolder, device: str | torch.device | None = None, fast: bool = False) -> None:
+        """The model is moved to `device` if one is given, and otherwise used as it is, even while it trains.
+
+        With `fast`, a GPU runs a compiled bfloat16 encoder and CUDA graphs. The weights must then stay as they are.
+        """
         self.model = folder.model if device is None else folder.model.to(_usable(device))
         self.tokenizer, self.sample_rate = folder.tokenizer, folder.sample_rate
         self.device = next(self.model.parameters()).device
         self.fbank = Fbank(self.sample_rate).to(self.device)
-        self._stream_scorers: WeakValueDictionary[object, Scorer] = WeakValueDictionary()
+        self._engine = fast_engine(self.model, self.device) if fast else Engine()
 
     @classmethod
-    def load(cls, folder: str | Path, device: str | torch.device | None = None) -> "Recognizer":
+    def load(cls, folder: str | Path, device: str | torch.device | None = None, fast: bool = False) -> "Recognizer":
         """Open a model folder, by default on a GPU if there is one."""
         model = ModelFolder.load(Path(folder).expanduser())
-        return cls(model, device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        return cls(model, device or ("cuda" if torch.cuda.is_available() else "cpu"), fast)
 
     def transcribe(
         self, inputs: Iterable[Audio], method: str | None = None, channel: int | None = None, **options: Any
@@ -60,7 +63,7 @@ class Recognizer:
         self, inputs: Iterable[Audio], method: str | None = None, channel: int | None = None, **options: Any
     ) -> Iterator[Result | UserError]:
         """Like `transcribe`, but results come in order as they are ready, and a bad input gives its error."""
-        decoder = Decoder(self.model, self.tokenizer, DecodeOptions.of(method, options))
+        decoder = self._decoder(DecodeOptions.of(method, options))
         inputs = [inputs] if isinstance(inputs, str | os.PathLike | np.ndarray | Tensor) else inputs
         return self._transcribed(inputs, channel, decoder)
 
@@ -74,8 +77,8 @@ class Recognizer:
             f"features must have the shape [{len(counts)}, frames, {NUM_BINS}], not {list(features.shape)}",
         )
         require(all(0 <= n <= features.shape[1] for n in counts), f"lengths must be from 0 to {features.shape[1]}")
-        decoder = Decoder(self.model, self.tokenizer, DecodeOptions.of(method, options))
-        rows = [row[:count] for row, count in zip(features.detach(), counts)]
+        decoder = self._decoder(DecodeOptions.of(method, options))
+        rows = [row[:count] for row, count in zip(features.detach().unbind(), counts)]
         return decoder.decode(rows, [0] * len(rows), [count / FRAMES_PER_SECOND for count in counts])
 
     def stream(
@@ -90,10 +93,7 @@ class Recognizer:
         """Open a stream of a causal model. With `endpointing`, `pause` seconds without a token close a segment."""
         require(pause > 0, f"pause={pause} must be above 0 seconds")
         settings = DecodeOptions.of(method, options | {"chunk_size": chunk_size, "left_context": left_context})
-        decoder = Decoder(self.model, self.tokenizer, settings, streaming=True)
-        search = decoder.search  # its scorer holds tables as large as the predictor, which open streams can share
-        search.scorer = self._stream_scorers.setdefault((type(search.scorer), settings.blank_penalty), search.scorer)
-        return Stream(decoder, self.fbank, endpointing, pause)
+        return Stream(self._decoder(settings, streaming=True), self.fbank, endpointing, pause)
 
     def advance(self, streams: Iterable[Stream]) -> list[Result]:
         """Decode what `feed` and `close` have queued on the streams, in batches, and return each one's result."""
@@ -110,8 +110,7 @@ class Recognizer:
                 "a token-and-duration transducer skips frames, so such a model aligns only with a CTC head",
             )
             head = "ctc"
-        options = DecodeOptions("ctc_greedy" if head == "ctc" else "greedy")
-        decoder = Decoder(self.model, self.tokenizer, options)
+        decoder = self._decoder(DecodeOptions("ctc_greedy" if head == "ctc" else "greedy"))
         scorer, tokens = decoder.search.scorer, self.tokenizer.encode(text)
         require(tokens, "the transcript to align has no words")
         if self.tokenizer.unk_id in tokens:
@@ -124,13 +123,18 @@ class Recognizer:
         )
         state, hypotheses = search.start(1), [[Hypothesis()] * search.width]
         for piece in self._pieces(audio, channel):
-            [frames] = decoder.encode([self._features(piece)])
-            state, hypotheses = search.advance(state, hypotheses, frames[None], [len(frames)], [piece.start])
+            frames, counts, restarts = decoder.encode(self._features([piece], decoder))
+            state, hypotheses = search.advance(state, hypotheses, frames, counts, [piece.start], restarts)
         result = decoder.result(hypotheses[0], search.scores(state, final=True)[0].tolist(), self._end(piece))
         require(
             result.score > -math.inf, "the transcript does not fit the audio: it has words that are not spoken there"
         )
         return result
+
+    def _decoder(self, options: DecodeOptions, streaming: bool = False) -> Decoder:
+        """A plain call shares nothing, so it sees the weights as they are now, and need not wait for other threads."""
+        engine = self._engine if streaming or self._engine.fast else None
+        return Decoder(self.model, self.tokenizer, options, engine, streaming)
 
     def _transcribed(
         self, inputs: Iterable[Audio], channel: int | None, decoder: Decoder
@@ -142,7 +146,7 @@ class Recognizer:
 
         def flush() -> Iterator[Result | UserError]:
             pieces = [piece for _, piece in queue]
-            features, starts = [self._features(piece) for piece in pieces], [piece.start for piece in pieces]
+            features, starts = self._features(pieces, decoder), [piece.start for piece in pieces]
             for (parts, _), result in zip(queue, decoder.decode(features, starts, list(map(self._end, pieces)))):
                 parts.append(result)
             for done in unreported:
@@ -171,11 +175,16 @@ class Recognizer:
     def _end(self, piece: Piece) -> float:
         return piece.start * self.model.encoder.frame_seconds + len(piece.samples) / self.sample_rate
 
-    def _features(self, piece: Piece) -> Tensor:
-        samples = piece.samples[:0] if is_silent(piece.samples) else piece.samples
-        batch = torch.from_numpy(samples.copy())[None].to(self.device)
-        with torch.autocast(self.device.type, enabled=False):
-            return self.fbank(batch, torch.tensor([len(samples)], device=self.device))[0][0]
+    def _features(self, pieces: list[Piece], decoder: Decoder) -> list[Tensor]:
+        lengths, features = [0 if is_silent(piece.samples) else len(piece.samples) for piece in pieces], {}
+        for rows in batches(lengths, decoder.encoder_seconds * self.sample_rate):
+            samples = np.zeros((len(rows), lengths[rows[0]]), np.float32)
+            for row, i in zip(samples, rows):
+                row[: lengths[i]] = pieces[i].samples[: lengths[i]]
+            counts = torch.tensor([lengths[i] for i in rows], device=self.device)
+            batch, _ = self.fbank(torch.from_numpy(samples).to(self.device), counts)
+            features |= {i: row[: self.fbank.num_frames(lengths[i])] for i, row in zip(rows, batch.unbind())}
+        return [features[i] for i in range(len(pieces))]
 
 
 def _usable(device: str | torch.device) -> torch.device:

@@ -1,6 +1,6 @@
 """Time decoding from features to text, with a model of random weights that emits on one frame in five.
 
-python -m benchmarks.decode [--batches FILE --workload NAME]
+python -m benchmarks.decode [--fast] [--batches FILE --workload NAME]
 
 FILE maps workload names to batches, each a list of [frames, tokens]. The last line of output is JSON.
 """
@@ -31,11 +31,11 @@ WORDS = [first + second for first in LETTERS for second in LETTERS][:497]  # eac
 EMITTING_SHARE = 0.2
 
 
-def random_recognizer(causal: bool, device: str) -> Recognizer:
+def random_model(causal: bool) -> ModelFolder:
     """Zipformer-M with 500 pieces."""
     torch.manual_seed(0)
     tokenizer = Tokenizer(["<blk>", "<sos/eos>", "<unk>", *(f"▁{word}" for word in WORDS)], TextConfig(), None)
-    return Recognizer(ModelFolder(AsrModel(ModelConfig(causal=causal)).requires_grad_(False), tokenizer, 16000), device)
+    return ModelFolder(AsrModel(ModelConfig(causal=causal)).requires_grad_(False), tokenizer, 16000)
 
 
 def bias_blank(recognizer: Recognizer, features: torch.Tensor) -> None:
@@ -51,13 +51,16 @@ def bias_blank(recognizer: Recognizer, features: torch.Tensor) -> None:
 
 def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--float32", action="store_true", help="on a GPU, instead of a bfloat16 encoder")
+    path = parser.add_mutually_exclusive_group()
+    path.add_argument("--fast", action="store_true", help="take the GPU's fast path")
+    path.add_argument("--float32", action="store_true", help="on a GPU, instead of a bfloat16 encoder")
 
 
 def timed(work: Callable[[], object], args: argparse.Namespace) -> float:
-    """Seconds, after a warm-up pass. The work must end by reading its results, which waits for the device."""
+    """Seconds, after warming up. The work must end by reading its results, which waits for the device."""
     with torch.autocast("cuda", torch.bfloat16, enabled=uses_bfloat16(args)):
-        work()
+        for _ in range(1 + args.fast):
+            work()
         start = time.perf_counter()
         work()
     return time.perf_counter() - start
@@ -69,7 +72,8 @@ def uses_bfloat16(args: argparse.Namespace) -> bool:
 
 def conditions(args: argparse.Namespace) -> dict[str, object]:
     name = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device
-    return {"device": name, "threads": torch.get_num_threads(), "encoder": "bf16" if uses_bfloat16(args) else "fp32"}
+    encoder = "bf16" if uses_bfloat16(args) else "fp32"
+    return {"device": name, "threads": torch.get_num_threads(), "encoder": encoder, "fast": args.fast}
 
 
 def main() -> None:
@@ -80,7 +84,7 @@ def main() -> None:
     add_device_arguments(parser)
     args = parser.parse_args()
 
-    rng, recognizer = random.Random(0), random_recognizer(False, args.device)
+    rng, folder = random.Random(0), random_model(False)
     if args.batches:
         counts = [frames for batch in json.loads(args.batches.read_bytes())[args.workload] for frames, _ in batch]
     else:
@@ -90,7 +94,8 @@ def main() -> None:
     lengths = lengths[lengths.cumsum(0) - lengths < wanted]
     features = torch.randn(len(lengths), int(lengths.max()), NUM_BINS, device=args.device)
     seconds = int(lengths.sum()) / FRAMES_PER_SECOND
-    bias_blank(recognizer, features[:1, :600])
+    bias_blank(Recognizer(folder, args.device), features[:1, :600])
+    recognizer = Recognizer(folder, args.device, args.fast)
 
     def decode(texts: list[str], **options: object) -> None:
         texts[:] = [result.text for result in recognizer.transcribe_features(features, lengths, **options)]

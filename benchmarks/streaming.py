@@ -1,6 +1,6 @@
 """Time many streams that advance together, from samples to text, with a causal model of random weights.
 
-python -m benchmarks.streaming [--streams N --seconds S] [--model FOLDER]
+python -m benchmarks.streaming [--fast] [--streams N --seconds S] [--model FOLDER]
 
 The first and last tenths of the run are reported apart, to show that time and memory do not grow; try it with
 `--streams 1 --seconds 3600`. The last line of output is JSON.
@@ -12,12 +12,14 @@ import resource
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
 
+from asr_recipe.model.folder import ModelFolder
 from asr_recipe.recognizer import Recognizer
-from benchmarks.decode import add_device_arguments, bias_blank, conditions, random_recognizer, uses_bfloat16
+from benchmarks.decode import add_device_arguments, bias_blank, conditions, random_model, uses_bfloat16
 
 
 def peak_megabytes() -> float:
@@ -28,14 +30,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--streams", type=int, help="default: 1,024 on a GPU, 16 on a CPU")
     parser.add_argument("--seconds", type=float, default=10.0, help="of audio in each stream (default: %(default)s)")
-    parser.add_argument("--model", help="a model folder, instead of Zipformer-M with random weights")
+    parser.add_argument("--model", type=Path, help="a model folder, instead of Zipformer-M with random weights")
     parser.add_argument("--method", default="greedy")
     parser.add_argument("--chunk-size", type=int, default=16)
     parser.add_argument("--left-context", type=int, default=128)
     add_device_arguments(parser)
     args = parser.parse_args()
 
-    recognizer = Recognizer.load(args.model, args.device) if args.model else random_recognizer(True, args.device)
+    folder = ModelFolder.load(args.model) if args.model else random_model(True)
+    recognizer = Recognizer(folder, args.device)
     count, chunk_seconds = args.streams or (16 if args.device == "cpu" else 1024), args.chunk_size / 50
     packet, rng = round(chunk_seconds * recognizer.sample_rate), np.random.default_rng(0)
     noise = 0.1 * rng.standard_normal(100 * packet, np.float32)
@@ -43,8 +46,9 @@ def main() -> None:
         samples = torch.from_numpy(noise[: 15 * packet]).to(args.device)
         bias_blank(recognizer, recognizer.fbank(samples[None], samples.new_tensor([len(samples)]).long())[0])
 
+    recognizer = Recognizer(folder, args.device, args.fast)  # now that the weights are final
     streams = [recognizer.stream(args.chunk_size, args.left_context, args.method) for _ in range(count)]
-    times, memory, warm_up = [], [], 3
+    times, memory, warm_up = [], [], 4  # one packet is less than a window; then the fast path rehearses and records
     with torch.autocast("cuda", torch.bfloat16, enabled=uses_bfloat16(args)):
         for _ in range(warm_up + max(1, round(args.seconds / chunk_seconds))):
             starts, start = rng.integers(len(noise) - packet, size=count).tolist(), time.perf_counter()

@@ -41,6 +41,7 @@ def add_transcribe_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--rate", type=int, metavar="HZ", help="of the PCM on standard input (default: the model's)")
     parser.add_argument("--streaming", action="store_true", help="decode chunk by chunk; partial results go to stderr")
     parser.add_argument("--endpointing", action="store_true", help="with --streaming, print a result at each pause")
+    parser.add_argument("--fast", action="store_true", help="on a GPU: compile, and use bfloat16 and CUDA graphs")
     for name, (kind, placeholder, summary) in OPTIONS.items():
         parser.add_argument("--" + name.replace("_", "-"), type=kind, metavar=placeholder, help=summary)
 
@@ -53,7 +54,7 @@ def transcribe(args: Namespace) -> int:
     require(args.rate is None or (args.rate > 0 and STDIN in paths), "--rate must be above 0, and is for - only")
     from asr_recipe.recognizer import Recognizer
 
-    recognizer = Recognizer.load(args.model, args.device)
+    recognizer = Recognizer.load(args.model, args.device, args.fast)
     options = {name: getattr(args, name) for name in OPTIONS}
     outcomes: Iterator[tuple[str, Result | UserError]]
     if args.streaming:

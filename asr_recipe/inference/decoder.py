@@ -1,18 +1,20 @@
 """Whole utterances through the encoder and a search, in batches of bounded size."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from asr_recipe.features import FRAMES_PER_SECOND, PADDING
-from asr_recipe.inference.result import Result, Span, ranked
+from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, PADDING
+from asr_recipe.inference.engine import Engine, precision
+from asr_recipe.inference.result import Result, Span
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.search.base import Hypothesis
 from asr_recipe.search.options import DecodeOptions
 from asr_recipe.search.rescoring import second_pass_scores
+from asr_recipe.search.restarts import restarts
 from asr_recipe.search.scorers import CtcScorer
 from asr_recipe.text.tokenizer import Tokenizer
 
@@ -26,12 +28,24 @@ SEARCH_SECONDS = {"cpu": 600, "accelerator": 8000}
 class Decoder:
     """A model with its options checked and its search built."""
 
-    def __init__(self, model: AsrModel, tokenizer: Tokenizer, options: DecodeOptions, streaming: bool = False) -> None:
-        self.model, self.tokenizer, self.options = model, tokenizer, options
+    def __init__(
+        self,
+        model: AsrModel,
+        tokenizer: Tokenizer,
+        options: DecodeOptions,
+        engine: Engine | None = None,
+        streaming: bool = False,
+    ) -> None:
+        self.model, self.tokenizer, self.options, self.engine = model, tokenizer, options, engine or Engine()
         self.chunking = options.chunking(model, streaming)
         self.device, self.frame_seconds = next(model.parameters()).device, model.encoder.frame_seconds
         with torch.autocast(self.device.type, enabled=False):  # a caller's autocast is for the encoder alone
-            self.search = options.search(model, tokenizer)
+            search = options.search(model, tokenizer, self.engine.shared)
+        # Searches of one kind differ at most in which hotwords they have.
+        settings = (getattr(options, field.name) for field in fields(options) if field.name != "hotwords")
+        self.kind = *settings, search.automata.get("lm"), "hotwords" in search.automata
+        key = self.kind, search.automata.get("hotwords")
+        self.search = self.engine.shared(key, search.graphed if self.engine.fast else lambda: search)
         self.rescores = options.method == "rescore"
         kind = "cpu" if self.device.type == "cpu" else "accelerator"
         self.encoder_seconds, self.search_seconds = ENCODER_SECONDS[kind], SEARCH_SECONDS[kind]
@@ -40,18 +54,18 @@ class Decoder:
     def decode(self, features: Sequence[Tensor], starts: Sequence[int], ends: Sequence[float]) -> list[Result]:
         """Utterances [T, 80], with the encoder frame at which each starts and the second at which it ends."""
         results: dict[int, Result] = {}
-        for rows in _batches(features, self.search_seconds):
-            frames = self.encode([features[i] for i in rows])
-            state, hypotheses = self.search.advance(
-                self.search.start(len(rows)),
-                [[Hypothesis()] * self.search.width] * len(rows),
-                pad_sequence(frames, batch_first=True),
-                [len(row) for row in frames],
-                [starts[i] for i in rows],
-            )
+        for rows in batches([len(row) for row in features], self.search_seconds * FRAMES_PER_SECOND):
+            with self.engine.lock:
+                frames, counts, marks = self.encode([features[i] for i in rows])
+                empty = [[Hypothesis()] * self.search.width] * len(rows)
+                state, hypotheses = self.search.advance(
+                    self.search.start(len(rows)), empty, frames, counts, [starts[i] for i in rows], marks
+                )
             scores = self.search.scores(state, final=True)
             if self.rescores:
-                heard = [row[: self.model.encoder.output_frames(len(features[i]))] for i, row in zip(rows, frames)]
+                heard = [
+                    row[: max(self.model.encoder.output_frames(len(features[i])), 0)] for i, row in zip(rows, frames)
+                ]
                 each = zip(heard, [starts[i] for i in rows], hypotheses, scores)
                 scores = scores + torch.stack([self.second_pass(*utterance) for utterance in each])
             for i, row, row_scores in zip(rows, hypotheses, scores.tolist()):
@@ -59,18 +73,27 @@ class Decoder:
         return [results[i] for i in range(len(features))]
 
     @torch.inference_mode()
-    def encode(self, features: Sequence[Tensor]) -> list[Tensor]:
-        """Utterances [T, 80] to their frames [T', dim]. One that is too short for a frame of its own gets none."""
-        frames: dict[int, Tensor] = {}
-        output_frames, tail = self.model.encoder.output_frames, TAIL_FRAMES * self.model.config.causal
-        for rows in _batches(features, self.encoder_seconds):
-            lengths = [len(features[i]) for i in rows]
-            batch = pad_sequence([features[i] for i in rows], batch_first=True, padding_value=PADDING)
-            batch = F.pad(batch.to(self.device, torch.float32), (0, 0, 0, tail), value=PADDING)
-            encoded, _ = self.model.encode(batch, torch.tensor(lengths, device=self.device) + tail, self.chunking)
-            for i, row, length in zip(rows, encoded, lengths):
-                frames[i] = row[: output_frames(length + tail) if output_frames(length) > 0 else 0]
-        return [frames[i] for i in range(len(features))]
+    def encode(self, features: Sequence[Tensor]) -> tuple[Tensor, list[int], Tensor]:
+        """Utterances [T, 80], longest first, to frames [B, T', dim], their counts, and the search's restarts [B, T'].
+
+        One that is too short for a frame of its own gets none.
+        """
+        encoder, tail = self.model.encoder, TAIL_FRAMES * self.model.config.causal
+        lengths = [len(row) + tail for row in features if encoder.output_frames(len(row)) > 0]
+        counts = [encoder.output_frames(length) for length in lengths] + [0] * (len(features) - len(lengths))
+        frames = torch.zeros(len(features), counts[0], encoder.dim, device=self.device)
+        marks = frames.new_zeros(frames.shape[:2], dtype=torch.bool)
+        filler = features[0].new_full((len(features[0]) + tail, NUM_BINS), PADDING)
+        on_device = torch.tensor(lengths, device=self.device)
+        for batch in batches(lengths, self.encoder_seconds * FRAMES_PER_SECOND):
+            rows, longest, count = slice(batch[0], batch[-1] + 1), lengths[batch[0]], counts[batch[0]]
+            # Unlike pad_sequence, this is not one copy for each row.
+            inputs = torch.cat([part for row in features[rows] for part in (row, filler[len(row) : longest])])
+            inputs = inputs.view(-1, longest, NUM_BINS).to(self.device, torch.float32)
+            with precision(self.device, self.engine.dtype):
+                frames[rows, :count], _ = self.model.encode(inputs, on_device[rows], self.chunking)
+            marks[rows, :count] = restarts(inputs, count)
+        return frames, counts, marks
 
     def second_pass(
         self, frames: Tensor, start: int, hypotheses: list[Hypothesis], scores: Tensor, after: Hypothesis | None = None
@@ -88,17 +111,20 @@ class Decoder:
         final: bool = True,
         after: Hypothesis | None = None,
     ) -> Result:
-        results = [
-            Result([Span(hypothesis, after)], self.tokenizer, self.frame_seconds, score, duration, final)
-            for hypothesis, score in zip(hypotheses, scores)
-        ]
-        return ranked(results, self.options.nbest)
+        """The best hypothesis, with its runners-up."""
+        first, *others = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: self.options.nbest]
+
+        def of(slot: int, runners_up: Sequence[Result] = ()) -> Result:
+            spans = [Span(hypotheses[slot], after)]
+            return Result(spans, self.tokenizer, self.frame_seconds, scores[slot], duration, final, runners_up)
+
+        return of(first, [of(slot) for slot in others if scores[slot] > -math.inf] if others else ())
 
 
-def _batches(features: Sequence[Tensor], seconds: float) -> Iterator[list[int]]:
-    """Indices, longest first."""
-    order = sorted(range(len(features)), key=lambda i: -len(features[i]))
-    while order:
-        count = max(1, int(seconds * FRAMES_PER_SECOND) // max(len(features[order[0]]), 1))
-        yield order[:count]
-        del order[:count]
+def batches(lengths: Sequence[int], limit: float) -> Iterator[list[int]]:
+    """Indices, longest first, in groups whose padded lengths add up to at most `limit`."""
+    order, start = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True), 0
+    while start < len(order):
+        count = max(1, int(limit) // max(lengths[order[start]], 1))
+        yield order[start : start + count]
+        start += count

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from asr_recipe.search.base import Emission, Hypothesis
+import numpy as np
+
+from asr_recipe.search.base import Hypothesis
 from asr_recipe.text.policy import join_words
 from asr_recipe.text.tokenizer import Tokenizer
 
@@ -48,63 +50,64 @@ class Result:
 
     @cached_property
     def token_ids(self) -> list[int]:
-        return [emission.token for span in self._emissions for emission in span]
+        return [token for span in self._emissions for token in _tokens(span)]
 
     @cached_property
     def token_frames(self) -> list[int]:
         """The encoder frame that emitted each token."""
-        return [emission.frame for span in self._emissions for emission in span]
+        return [frame for span in self._emissions for frame in span["frame"].tolist()]
 
     @cached_property
     def text(self) -> str:
-        return join_words(filter(None, (self._tokenizer.decode(_tokens(span)) for span in self._emissions)))
+        texts = [self._tokenizer.decode(_tokens(span)) for span in self._emissions]
+        return texts[0] if len(texts) == 1 else join_words(filter(None, texts))
 
     @cached_property
     def words(self) -> list[Word]:
         """In order, without overlaps and inside the audio."""
         spelled = [
-            (text, span[first:last])
+            (text, span["frame"][first:last].tolist(), span["log_prob"][first:last].tolist())
             for span in self._emissions
             for text, first, last in self._tokenizer.word_spans(_tokens(span))
         ]
         words, limit = [], self.duration
-        for text, emissions in reversed(spelled):
-            emitted = emissions[-1].frame * self._frame_seconds
+        for text, frames, log_probs in reversed(spelled):
+            emitted = frames[-1] * self._frame_seconds
             end = min(emitted + WORD_TAIL, limit)
-            limit = start = max(0.0, min(emissions[0].frame * self._frame_seconds, end - self._frame_seconds))
-            confidence = math.exp(sum(emission.log_prob for emission in emissions) / len(emissions))
+            limit = start = max(0.0, min(frames[0] * self._frame_seconds, end - self._frame_seconds))
+            confidence = math.exp(sum(log_probs) / len(log_probs))
             words.append(Word(text, _rounded_down(start), _rounded_down(end), confidence, _rounded_down(emitted)))
         return words[::-1]
 
     @cached_property
-    def _emissions(self) -> list[list[Emission]]:
+    def _emissions(self) -> list[np.ndarray]:
         spans = [hypothesis.emissions(after) for hypothesis, after in self._spans]
         if not self.final:
-            del spans[-1][self._tokenizer.partial_length(_tokens(spans[-1])) :]
+            spans[-1] = spans[-1][: self._tokenizer.partial_length(_tokens(spans[-1]))]
         return spans
 
     def __repr__(self) -> str:
         return f"Result(text={self.text!r}, score={self.score:.2f}, final={self.final})"
 
 
-def ranked(results: list[Result], nbest: int) -> Result:
-    """The best, with its runners-up."""
-    best, *others = sorted(results, key=lambda result: -result.score)[:nbest]
-    return replace(best, _runners_up=[other for other in others if other.score > -math.inf])
-
-
 def joined(parts: list[Result], nbest: int) -> Result:
     """The results of a recording's pieces as one."""
-    whole = [replace(parts[-1], _spans=[], score=0.0, _runners_up=())]
+    chains: list[tuple[float, tuple]] = [(0.0, ())]  # a score, and the results so far as nested (earlier, latest)
     for part in parts:
-        pairs = [(before, result) for before in whole for result in part.alternatives]
-        pairs.sort(key=lambda pair: -pair[0].score - pair[1].score)
-        whole = [replace(a, _spans=[*a._spans, *b._spans], score=a.score + b.score) for a, b in pairs[:nbest]]
-    return ranked(whole, nbest)
+        longer = [(score + each.score, (chain, each)) for score, chain in chains for each in part.alternatives]
+        chains = sorted(longer, key=lambda entry: -entry[0])[:nbest]
+    whole = []
+    for score, chain in chains:
+        spans: list[Span] = []
+        while chain:
+            chain, each = chain
+            spans += each._spans
+        whole.append(replace(parts[-1], _spans=spans[::-1], score=score, _runners_up=()))
+    return replace(whole[0], _runners_up=whole[1:])
 
 
-def _tokens(emissions: list[Emission]) -> list[int]:
-    return [emission.token for emission in emissions]
+def _tokens(emissions: np.ndarray) -> list[int]:
+    return emissions["token"].tolist()
 
 
 def _rounded_down(seconds: float) -> float:

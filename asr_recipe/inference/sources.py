@@ -9,7 +9,7 @@ import numpy as np
 import soxr
 
 from asr_recipe.audio import open_audio
-from asr_recipe.errors import require
+from asr_recipe.errors import UserError, require
 
 LOUDEST = 100.0  # decoders overshoot 1 a little; far beyond that, the samples are on the scale of integers
 
@@ -35,14 +35,16 @@ def blocks_of(audio: Any, sample_rate: int, channel: int | None = None, seconds:
 def checked(samples: Any, name: str = "samples") -> np.ndarray:
     """Floats in [-1, 1], or 16-bit integers, as float32."""
     samples = np.asarray(samples)
-    require(
-        samples.dtype.kind == "f" or samples.dtype == np.int16,
-        f"{name} must be an array of floats in [-1, 1] or of int16, not of {samples.dtype}",
-    )
-    require(samples.ndim == 1, f"{name} must be one channel of shape (n,), not {samples.shape}")
-    samples = samples / np.float32(32768) if samples.dtype == np.int16 else samples.astype(np.float32, copy=False)
-    peak = max(samples.max(initial=0.0), -samples.min(initial=0.0))
-    require(peak <= LOUDEST, f"{name} must lie in [-1, 1], but reach {peak:g}")
+    # This runs for every packet, so the messages are made only when needed.
+    if samples.dtype.kind != "f" and samples.dtype != np.int16:
+        raise UserError(f"{name} must be an array of floats in [-1, 1] or of int16, not of {samples.dtype}")
+    if samples.ndim != 1:
+        raise UserError(f"{name} must be one channel of shape (n,), not {samples.shape}")
+    if samples.dtype.kind != "f":
+        return samples / np.float32(32768)
+    samples = samples.astype(np.float32, copy=False)
+    if len(samples) and not (peak := max(samples[samples.argmax()], -samples[samples.argmin()])) <= LOUDEST:
+        raise UserError(f"{name} must lie in [-1, 1], but reach {peak:g}")
     return samples
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 
 import torch
@@ -68,7 +69,8 @@ class Automaton:
         return self.step(states, torch.full_like(states, END)[..., None])[0][..., 0]
 
 
-def union(automata: Sequence[Automaton]) -> Automaton:
+@lru_cache(maxsize=4)  # streams keep their company for many chunks
+def union(automata: tuple[Automaton, ...]) -> Automaton:
     """One automaton for a batch whose rows each have their own."""
     distinct = list(dict.fromkeys(automata))
     if len(distinct) == 1:

@@ -1,42 +1,41 @@
 """The frame loop that every search shares, and the hypotheses that it leaves."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from asr_recipe.features import length_mask
+from asr_recipe.graphs import Graphed
 from asr_recipe.model.heads import BLANK
 from asr_recipe.model.streaming import State
 from asr_recipe.search.automaton import Automaton
-from asr_recipe.search.scorers import Scorer
+from asr_recipe.search.scorers import Scorer, TransducerScorer
 
-BLOCK = 64  # frames projected at once, which bounds memory with a large vocabulary
-
-
-class Emission(NamedTuple):
-    token: int
-    frame: int
-    log_prob: float
+BLOCK = 16  # frames searched at once. Rows that have ended leave only between blocks
+EMISSION = np.dtype([("token", np.int64), ("frame", np.int64), ("log_prob", np.float32)])
 
 
 class Hypothesis(NamedTuple):
     """A hypothesis's tokens as a chain of runs. Hypotheses share their past, so extending one takes constant time."""
 
-    run: Sequence[tuple[int, int, float]] = ()  # the fields of `Emission`
+    run: bytes = b""  # packed `EMISSION`s: a token costs no Python object until it is read
     previous: "Hypothesis | None" = None
 
-    def emissions(self, after: "Hypothesis | None" = None) -> list[Emission]:
+    def emissions(self, after: "Hypothesis | None" = None) -> np.ndarray:
         """From the start, or from an earlier link of this chain."""
         runs = []
         link: Hypothesis | None = self
         while link is not None and link is not after:
             runs.append(link.run)
             link = link.previous
-        return [Emission(*fields) for run in reversed(runs) for fields in run]
+        return np.frombuffer(b"".join(reversed(runs)), EMISSION)
 
 
 class Step(NamedTuple):
@@ -56,69 +55,131 @@ class Search(ABC):
     def __init__(self, scorer: Scorer) -> None:
         self.scorer = scorer
         self.automata: dict[str, Automaton] = {}
+        self.graphs: Graphed | None = None
 
     @abstractmethod
     def start(self, rows: int) -> State:
-        """The state before the first frame. Its "score" [B, K] holds log-probabilities."""
+        """The state before the first frame. "score" [B, K] holds log-probabilities; "context" is the predictor's."""
 
     @abstractmethod
     def step(self, state: State, frame: Tensor) -> Iterator[Step]:
-        """Move the state over one projected frame [B, ...], without reading a value from the device."""
+        """Replace the state's entries for one projected frame [B, ...], without reading a value from the device."""
 
     def scores(self, state: State, final: bool) -> Tensor:
         """[B, K], to rank the hypotheses by; minus infinity marks an empty slot."""
         return state["score"]
 
-    def keep_only(self, state: State, slot: int) -> State:
-        """Drop every hypothesis but one, which moves to slot 0."""
+    def keep_only(self, state: State, slots: Tensor) -> State:
+        """In each row, drop all hypotheses but the one in `slots` [B], which moves to slot 0. A -1 keeps them all."""
         return state
 
     def for_rows(self, searches: Sequence["Search"]) -> "Search":
         """This search for a batch whose rows each have their own, alike but for the automata."""
         return self
 
+    def graphed(self) -> "Search":
+        """This search with its step compiled, on a GPU, and each block of frames replayed as a CUDA graph."""
+        device, graphed = self.scorer.device, copy.copy(self)
+        one_frame = torch.compile(self._one_frame) if device.type == "cuda" else self._one_frame
+        graphed.graphs = Graphed(partial(self._block, one_frame), device)
+        return graphed
+
     def advance(
-        self, state: State, hypotheses: list[list[Hypothesis]], frames: Tensor, lengths: list[int], offsets: list[int]
+        self,
+        state: State,
+        hypotheses: list[list[Hypothesis]],
+        frames: Tensor,
+        lengths: list[int],
+        offsets: list[int],
+        restarts: Tensor,
     ) -> tuple[State, list[list[Hypothesis]]]:
         """Search encoder frames [B, T, dim], whose `lengths` must not rise from row to row.
 
-        `hypotheses` are each row's K hypotheses so far, and `offsets` the number of frames that they cover.
+        `hypotheses` are each row's K hypotheses so far, and `offsets` the number of frames that they cover. Before
+        each frame that `restarts` [B, T] marks, the predictor forgets its context.
         """
-        steps: list[Step] = []
-        ended: list[State] = []
-        state, rows = dict(state), len(lengths)
+        run = self.graphs or partial(self._block, self._one_frame)
+        on_host = np.array(lengths)
+        state, blocks = {name: value.clone() for name, value in state.items()}, []
+        ends = torch.from_numpy(on_host).to(frames.device, non_blocking=True)
+        for start in range(0, lengths[0], BLOCK):
+            rows, count = int((on_host > start).sum()), min(BLOCK, lengths[0] - start)
+            shape = (rounded_up(rows), rounded_up(count)) if self.graphs else (rows, count)
+            moved, steps = run(
+                {name: padded(value[:rows], shape[0]) for name, value in state.items()},
+                *(padded(each[:rows, start : start + count], *shape) for each in (frames, restarts)),
+                padded((ends[:rows] - start).clamp(max=count), shape[0]),
+            )
+            for name, value in moved.items():
+                state[name][:rows] = value[:rows]
+            blocks.append([padded(column[:rows], len(lengths)) for column in steps])
+        if isinstance(self.scorer, TransducerScorer):
+            self.scorer.evaluations += sum(lengths) * self.width * self.steps_per_frame
+        return state, self._extended(hypotheses, blocks, offsets) if blocks else hypotheses
+
+    def _one_frame(self, state: State, frame: Tensor, restart: Tensor) -> tuple[State, list[Step]]:
+        state = dict(state)
+        if "context" in state and isinstance(self.scorer, TransducerScorer):
+            state["context"] = self.scorer.restarted(state["context"], restart)
+        steps = list(self.step(state, frame))
+        return state, steps
+
+    def _block(
+        self, one_frame: Callable, state: State, frames: Tensor, restarts: Tensor, counts: Tensor
+    ) -> tuple[State, list[Tensor]]:
+        """Each row's state after its `counts` [B] frames, and the fields of its steps as [B, K, steps].
+
+        Every row takes every frame: to undo the surplus at the end is cheaper than to mask each step.
+        """
+        states, steps = [state], []
         with torch.autocast(frames.device.type, enabled=False):
-            for start in range(0, lengths[0], BLOCK):
-                block = self.scorer.project(frames[:rows, start : min(start + BLOCK, lengths[0])].float())
-                for t, frame in enumerate(block.unbind(1), start):
-                    if lengths[rows - 1] <= t:
-                        rows = sum(length > t for length in lengths)
-                        ended.append({name: value[rows:] for name, value in state.items()})
-                        state = {name: value[:rows] for name, value in state.items()}
-                    steps.extend(self.step(state, frame[:rows]))
-        if ended:
-            state = {name: torch.cat([part[name] for part in (state, *reversed(ended))]) for name in state}
-        return state, self._extended(hypotheses, steps, offsets) if steps else hypotheses
+            for frame, restart in zip(self.scorer.project(frames.float()).unbind(1), restarts.unbind(1)):
+                state, taken = one_frame(state, frame, restart)
+                states.append(state)
+                steps += taken
+        rows = torch.arange(len(counts), device=counts.device)
+        inside = length_mask(counts * self.steps_per_frame, len(steps))[:, None]
+        columns = [torch.stack(column, 2).masked_fill_(~inside, 0) for column in zip(*steps) if column[0] is not None]
+        return {name: torch.stack([each[name] for each in states])[counts, rows] for name in state}, columns
 
     def _extended(
-        self, hypotheses: list[list[Hypothesis]], steps: list[Step], offsets: list[int]
+        self, hypotheses: list[list[Hypothesis]], blocks: list[list[Tensor]], offsets: list[int]
     ) -> list[list[Hypothesis]]:
-        """Follow each hypothesis back through the steps, on the host."""
-        columns = [column for column in zip(*steps) if column[0] is not None]
-        tokens, log_probs, *moved = (pad_sequence(list(column), batch_first=True).cpu().numpy() for column in columns)
-        rows = np.arange(tokens.shape[1])[:, None]
-        slots = np.tile(np.arange(self.width), (len(rows), 1))
-        for t in reversed(range(len(steps) if moved else 0)):
-            tokens[t], log_probs[t] = tokens[t][rows, slots], log_probs[t][rows, slots]
-            slots += moved[0][t][rows, slots]
+        """Follow each hypothesis back through the steps. Only its tokens come to the host."""
+        tokens, log_probs, *moved = (torch.cat(column, 2) for column in zip(*blocks))
+        origins = [[0]] * len(hypotheses)
+        if moved:
+            # Each pass doubles how far back `slots` sees, until it has each final hypothesis's slot before every step.
+            slots = F.pad(moved[0], (0, 1)) + torch.arange(self.width, device=tokens.device)[:, None]
+            for span in (2**power for power in range(tokens.shape[2].bit_length())):
+                slots[..., :-span] = slots[..., :-span].gather(1, slots[..., span:])
+            tokens, log_probs = tokens.gather(1, slots[..., 1:]), log_probs.gather(1, slots[..., 1:])
+            origins = slots[..., 0].tolist()
 
-        row, slot, step = np.nonzero(tokens.transpose(1, 2, 0) != BLANK)
-        frames = step // self.steps_per_frame + np.asarray(offsets)[row]
-        emissions = list(zip(tokens[step, row, slot].tolist(), frames.tolist(), log_probs[step, row, slot].tolist()))
-        ends = np.bincount(row * self.width + slot, minlength=slots.size).cumsum().tolist()
-        runs = (emissions[start:end] for start, end in zip([0, *ends], ends))
-        extended = [
-            [Hypothesis(run, before[origin]) if run else before[origin] for origin, run in zip(origins, runs)]
-            for before, origins in zip(hypotheses, slots.tolist())
+        places = (tokens != BLANK).flatten().nonzero()[:, 0]
+        cell, step = np.divmod(places.cpu().numpy(), tokens.shape[2])
+        emissions = np.empty(len(cell), EMISSION)
+        emissions["token"], emissions["log_prob"] = (each.flatten()[places].cpu() for each in (tokens, log_probs))
+        emissions["frame"] = step // self.steps_per_frame + np.asarray(offsets)[cell // self.width]
+        ends = (np.bincount(cell, minlength=len(origins) * self.width).cumsum() * EMISSION.itemsize).tolist()
+        packed = emissions.tobytes()
+        runs = (packed[start:end] for start, end in zip([0, *ends], ends))
+        return [
+            [Hypothesis(run, before[origin]) if run else before[origin] for origin, run in zip(row, runs)]
+            for before, row in zip(hypotheses, origins)
         ]
-        return extended + hypotheses[len(extended) :]  # rows without frames took no step
+
+
+def rounded_up(size: int) -> int:
+    """To 8, 12, 16, 24, 32, 48, ...: a graph holds one shape, so there must be few."""
+    unit = 2 ** max(size.bit_length() - 2, 2)
+    return max(8, -(-size // unit) * unit)
+
+
+def padded(x: Tensor, *sizes: int) -> Tensor:
+    """With zeros, until its first dimensions have these sizes."""
+    if x.shape[: len(sizes)] == sizes:
+        return x
+    grown = x.new_zeros(*sizes, *x.shape[len(sizes) :])
+    grown[tuple(map(slice, x.shape))] = x
+    return grown

@@ -53,7 +53,7 @@ class BeamSearch(Search):
             "score": torch.where(self.slots == 0, 0.0, IMPOSSIBLE).repeat(rows, 1),
             "bonus": zeros.float(),
             "hash": zeros + 1,
-            "context": zeros[..., None] + BLANK,
+            "last": zeros + BLANK,
             **dict.fromkeys(self.automata, zeros),
         }
 
@@ -61,17 +61,22 @@ class BeamSearch(Search):
         ends = [automaton.end(state[name]) for name, automaton in self.automata.items()] if final else []
         return sum(ends, state["score"] + state["bonus"])
 
-    def keep_only(self, state: State, slot: int) -> State:
-        state = {name: value.roll(-slot, 1) for name, value in state.items()}
-        return state | {name: state[name].where(self.slots == 0, IMPOSSIBLE) for name in self.log_prob_names}
+    def keep_only(self, state: State, slots: Tensor) -> State:
+        order = (self.slots + slots.clamp(min=0)[:, None]) % self.width
+        rows, kept = torch.arange(len(slots), device=slots.device)[:, None], (self.slots == 0) | (slots < 0)[:, None]
+        state = {name: value[rows, order] for name, value in state.items()}
+        return state | {name: state[name].where(kept, IMPOSSIBLE) for name in self.log_prob_names}
 
     def for_rows(self, searches: Sequence[Search]) -> Search:
+        if len(set(searches)) == 1:
+            return self
         joined = copy.copy(self)
-        joined.automata = {name: union([search.automata[name] for search in searches]) for name in self.automata}
+        joined.automata = {name: union(tuple(search.automata[name] for search in searches)) for name in self.automata}
+        joined.graphs = None  # they would last only until the company changes
         return joined
 
-    def _pool(self, state: State) -> None:
-        future = torch.cat([state["context"], *(state[name][..., None] for name in self.automata)], dim=-1)
+    def _pool(self, state: State, context: Tensor) -> None:
+        future = torch.cat([context, *(state[name][..., None] for name in self.automata)], dim=-1)
         alike = (future[:, :, None] == future[:, None]).all(-1)
         outdone = (alike & self.earlier).any(-1, keepdim=True)  # slots are in order of rank
         full = state["score"][:, -1:] > IMPOSSIBLE
@@ -86,17 +91,16 @@ class BeamSearch(Search):
         cell = self._prune_with_automata(state, scores) if self.automata else scores.flatten(1).topk(self.width).indices
         parent, token = cell // size, cell % size
         stays, old_hash = token == BLANK, state["hash"].gather(1, parent)
-        context = state["context"].gather(1, parent[..., None].expand_as(state["context"]))
         state.update(
             score=scores.flatten(1).gather(1, cell),
             hash=torch.where(stays, old_hash, old_hash * _HASH_FACTOR + token),
-            context=extended_context(context, token[..., None]),
+            last=torch.where(stays, state["last"].gather(1, parent), token),
         )
         return Choice(parent, token, torch.where(stays, likeliest.gather(1, parent), cell), merged_in)
 
     def _merge(self, state: State, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Where one hypothesis plus a token spells another, move that probability to the other's blank, in place."""
-        last, alive = state["context"][..., -1], state["score"] > IMPOSSIBLE
+        last, alive = state["last"], state["score"] > IMPOSSIBLE
         spells = (state["hash"] - last)[:, :, None] == (state["hash"] * _HASH_FACTOR)[:, None]
         has_prefix, prefix = (spells & alive[:, :, None] & alive[:, None]).max(-1)
         own = self.slots * scores.shape[-1] + BLANK
@@ -129,9 +133,11 @@ class TransducerBeam(BeamSearch):
 
     def step(self, state: State, frame: Tensor) -> Iterator[Step]:
         if self.pooling:
-            self._pool(state)
+            self._pool(state, state["context"])
         log_probs = self.scorer.join(frame[:, None], self.scorer.predict(state["context"]))
-        cell, size = self._choose(state, state["score"][..., None] + log_probs).likeliest_cell, log_probs.shape[-1]
+        parent, token, cell, _ = self._choose(state, state["score"][..., None] + log_probs)
+        context, size = state["context"].gather(1, parent[..., None].expand_as(state["context"])), log_probs.shape[-1]
+        state["context"] = extended_context(context, token[..., None])
         yield Step(cell % size, log_probs.flatten(1).gather(1, cell), cell // size - self.slots)
 
 
@@ -145,10 +151,10 @@ class CtcBeam(BeamSearch):
         return state | {"in_blank": state["score"], "in_token": torch.full_like(state["score"], IMPOSSIBLE)}
 
     def step(self, state: State, frame: Tensor) -> Iterator[Step]:
+        last = state["last"][..., None]
         if self.pooling:
-            self._pool(state)
-        last = state["context"]
-        again = frame.gather(1, last[..., 0])
+            self._pool(state, last)
+        again = frame.gather(1, state["last"])
         in_blank, in_token = state["score"] + frame[:, BLANK, None], state["in_token"] + again
         scores = state["score"][..., None] + frame[:, None]
         scores.scatter_(2, last, (state["in_blank"] + again)[..., None])  # a doubled token needs a blank between

@@ -1,7 +1,7 @@
 """The settings of decoding, and the search that they ask for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
@@ -16,7 +16,7 @@ from asr_recipe.search.beam import CtcBeam, TransducerBeam
 from asr_recipe.search.greedy import CtcGreedy, TransducerGreedy
 from asr_recipe.search.hotwords import load_hotwords
 from asr_recipe.search.ngram import load_ngram
-from asr_recipe.search.scorers import CtcScorer, TdtScorer, TransducerScorer
+from asr_recipe.search.scorers import CtcScorer, Scorer, TdtScorer, TransducerScorer
 from asr_recipe.search.tdt import TdtGreedy
 from asr_recipe.text.tokenizer import Tokenizer
 
@@ -92,7 +92,12 @@ class DecodeOptions:
         model.encoder.check_chunking(chunking, streaming)
         return chunking
 
-    def search(self, model: AsrModel, tokenizer: Tokenizer) -> Search:
+    def search(self, model: AsrModel, tokenizer: Tokenizer, shared: Callable[..., Any]) -> Search:
+        """`shared(key, make)` gives the scorer, whose tables are as large as the predictor."""
+
+        def scorer_of(kind: type[Scorer]) -> Any:
+            return shared((kind, self.blank_penalty), lambda: kind(model, self.blank_penalty))
+
         method = str(self.method)
         obstacle = method_obstacle(model.config, method)
         require(not obstacle, f"method={method} {obstacle}")
@@ -106,14 +111,14 @@ class DecodeOptions:
         )
         if method == "greedy" and model.config.durations:
             require(self.max_symbols_per_frame == 1, "max_symbols_per_frame is not for a model that predicts durations")
-            return TdtGreedy(TdtScorer(model, self.blank_penalty))
+            return TdtGreedy(scorer_of(TdtScorer))
         if method == "greedy":
-            return TransducerGreedy(TransducerScorer(model, self.blank_penalty), self.max_symbols_per_frame)
+            return TransducerGreedy(scorer_of(TransducerScorer), self.max_symbols_per_frame)
         if method == "ctc_greedy":
-            return CtcGreedy(CtcScorer(model, self.blank_penalty))
+            return CtcGreedy(scorer_of(CtcScorer))
 
         search, scorer_type = (TransducerBeam, TransducerScorer) if method == "beam" else (CtcBeam, CtcScorer)
-        scorer, automata = scorer_type(model, self.blank_penalty), {}
+        scorer, automata = scorer_of(scorer_type), {}
         if self.hotwords:
             automata["hotwords"] = load_hotwords(self.hotwords, tokenizer, self.hotword_weight, scorer.device)
         if self.lm:

@@ -27,9 +27,9 @@ def second_pass_scores(
     """
     emissions = [hypothesis.emissions(after) for hypothesis in hypotheses]
     best = emissions[int(first_pass.argmax())]
-    if not best or best[0].frame < first_frame:
+    if not len(best) or best["frame"][0] < first_frame:
         return torch.zeros_like(first_pass)
-    rows = [torch.tensor([emission.token for emission in row], dtype=torch.int64) for row in emissions]
+    rows = [torch.tensor(row["token"].tolist(), dtype=torch.int64) for row in emissions]
     tokens = pad_sequence(rows, batch_first=True).to(frames.device)
     lengths = tokens.new_tensor([len(frames)]), tokens.new_tensor([len(row) for row in rows])
     scores = model.attention_decoder.log_likelihood(frames[None], lengths[0], tokens, lengths[1])

@@ -51,7 +51,7 @@ class TransducerScorer(Scorer):
             grouped = embedding.unflatten(1, (predictor.conv.groups, -1))
             self.table = torch.einsum("vgi,goip->pvgo", grouped, taps).reshape(-1, embedding.shape[1]).contiguous()
         self.places = torch.arange(self.context_size, device=self.device) * len(embedding) - NO_TOKEN
-        self.evaluations = 0  # of the joiner so far: one for each hypothesis at each step
+        self.evaluations = 0  # of the joiner that searches have needed: one for each hypothesis at each step
 
     def project(self, frames: Tensor) -> Tensor:
         return F.linear(frames, *self.encoder_proj)
@@ -61,14 +61,13 @@ class TransducerScorer(Scorer):
         summed = F.embedding(context + self.places, self.table).sum(-2)
         return summed if self.context_size == 1 else F.linear(summed.relu_(), self.predictor_proj)
 
+    def restarted(self, context: Tensor, restart: Tensor) -> Tensor:
+        """Contexts [B, ..., context_size], with an utterance's first in the rows that `restart` [B] marks."""
+        return torch.where(restart.view(-1, *[1] * (context.ndim - 1)), self.start[0], context)
+
     def join(self, projected: Tensor, predicted: Tensor) -> Tensor:
         """Log-probabilities [..., V]."""
-        return self._log_probs(self._hidden(projected, predicted))
-
-    def _hidden(self, projected: Tensor, predicted: Tensor) -> Tensor:
-        hidden = (projected + predicted).tanh_()
-        self.evaluations += hidden.shape[:-1].numel()
-        return hidden
+        return self._log_probs((projected + predicted).tanh_())
 
 
 class TdtScorer(TransducerScorer):
@@ -79,7 +78,7 @@ class TdtScorer(TransducerScorer):
 
     def join_with_duration(self, projected: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
         """Log-probabilities [..., V], and the likeliest duration's place [...] in `durations`."""
-        hidden = self._hidden(projected, predicted)
+        hidden = (projected + predicted).tanh_()
         return self._log_probs(hidden), F.linear(hidden, *self.duration_head).argmax(-1)
 
 

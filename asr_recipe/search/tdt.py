@@ -1,11 +1,12 @@
 """Greedy search of a token-and-duration transducer, which evaluates the joiner only on the frames that it stops at."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from asr_recipe.model.heads import BLANK
 from asr_recipe.model.streaming import State
-from asr_recipe.search.base import Hypothesis
+from asr_recipe.search.base import EMISSION, Hypothesis
 from asr_recipe.search.greedy import TransducerGreedy
 from asr_recipe.search.scorers import TdtScorer, extended_context
 
@@ -22,16 +23,27 @@ class TdtGreedy(TransducerGreedy):
         return super().start(rows) | {"ahead": torch.zeros(rows, dtype=torch.int64, device=self.scorer.device)}
 
     def advance(
-        self, state: State, hypotheses: list[list[Hypothesis]], frames: Tensor, lengths: list[int], offsets: list[int]
+        self,
+        state: State,
+        hypotheses: list[list[Hypothesis]],
+        frames: Tensor,
+        lengths: list[int],
+        offsets: list[int],
+        restarts: Tensor,
     ) -> tuple[State, list[list[Hypothesis]]]:
         scorer, context, score = self.scorer, state["context"].clone(), state["score"].clone()
         times, stays = state["ahead"].tolist(), [0] * len(lengths)
         runs: list[list[tuple[int, int, float]]] = [[] for _ in lengths]
+        pending = restarts.clone()  # a restart on a frame that a row skips takes effect at its next stop
+        numbers = torch.arange(frames.shape[1], device=scorer.device)
         with torch.autocast(frames.device.type, enabled=False):
             projected = scorer.project(frames.float())
             while active := [row for row, length in enumerate(lengths) if times[row] < length]:
                 rows, at = torch.tensor([active, [times[row] for row in active]], device=scorer.device)
-                before = context[rows]
+                due = pending[rows] & (numbers <= at[:, None])
+                before = scorer.restarted(context[rows], due.any(1))
+                pending[rows] ^= due
+                scorer.evaluations += len(active)
                 log_probs, choices = scorer.join_with_duration(projected[rows, at], scorer.predict(before))
                 log_probs, tokens = log_probs.max(-1, keepdim=True)
                 context[rows] = extended_context(before, tokens)
@@ -45,5 +57,6 @@ class TdtGreedy(TransducerGreedy):
                     skip = max(scorer.durations[choice], must_move)
                     times[row], stays[row] = times[row] + skip, 0 if skip else stays[row] + 1
         ahead = state["ahead"].new_tensor([time - length for time, length in zip(times, lengths)])
-        extended = [[Hypothesis(run, last) if run else last] for run, [last] in zip(runs, hypotheses)]
-        return {"context": context, "score": score, "ahead": ahead}, extended
+        packed = (np.array(run, EMISSION).tobytes() for run in runs)
+        extended = [[Hypothesis(run, last) if run else last] for run, [last] in zip(packed, hypotheses)]
+        return {"context": scorer.restarted(context, pending.any(1)), "score": score, "ahead": ahead}, extended

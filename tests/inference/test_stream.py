@@ -186,7 +186,7 @@ def test_a_long_stream_holds_only_its_text(tones):
 
     def held():
         gc.collect()
-        tensors = [*stream._encoder_state.values(), *stream._search_state.values()]
+        tensors = [*stream._encoder.states.tensors.values(), *stream._search_states.tensors.values()]
         return tracemalloc.get_traced_memory()[0] + sum(each.untyped_storage().nbytes() for each in tensors)
 
     tracemalloc.start()

@@ -1,9 +1,13 @@
+from collections import namedtuple
+
 import pytest
 import torch
 
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.model.config import ModelConfig, ZipformerConfig
-from asr_recipe.search.base import Hypothesis
+from asr_recipe.search.base import EMISSION, Hypothesis
+
+Emission = namedtuple("Emission", EMISSION.names)
 
 
 @pytest.fixture(autouse=True)
@@ -33,15 +37,18 @@ def heads():
 def run():
     """Runs a search over frames [B, T, dim] in pieces, to each row's {tokens: (score, emissions)}, best first."""
 
-    def run_search(search, frames, lengths=None, piece=1000):
+    def run_search(search, frames, lengths=None, piece=1000, restarts=None):
+        restarts = torch.zeros_like(frames[..., 0], dtype=torch.bool) if restarts is None else restarts
         rows, lengths = len(frames), lengths or [frames.shape[1]] * len(frames)
         state, hypotheses = search.start(rows), [[Hypothesis()] * search.width] * rows
         for t in range(0, frames.shape[1], piece):
             counts = [min(max(length - t, 0), piece) for length in lengths]
-            state, hypotheses = search.advance(state, hypotheses, frames[:, t : t + piece], counts, [t] * rows)
+            part, marks = frames[:, t : t + piece], restarts[:, t : t + piece]
+            state, hypotheses = search.advance(state, hypotheses, part, counts, [t] * rows, marks)
         found = []
         for row, scores in zip(hypotheses, search.scores(state, final=True).tolist()):
-            alive = [(score, each.emissions()) for score, each in zip(scores, row) if score > -torch.inf]
+            lists = ([Emission(*fields) for fields in each.emissions().tolist()] for each in row)
+            alive = [(score, emissions) for score, emissions in zip(scores, lists) if score > -torch.inf]
             found.append({tuple(e.token for e in entry[1]): entry for entry in sorted(alive, reverse=True)})
             assert len(found[-1]) == len(alive), "a sequence holds two slots"
         return found

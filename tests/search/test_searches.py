@@ -108,7 +108,7 @@ def test_rows_with_their_own_hotwords_in_pieces_equal_each_alone_and_whole(heads
         hotword_automaton({tuple(rng.choices(range(1, 6), k=row + 2)): 1.5 for _ in range(4)}, 6, CPU)
         for row in range(5)
     ]
-    together = run(beam_search(model, head, 4, {"hotwords": union(automata)}, pooling), frames, lengths, piece=7)
+    together = run(beam_search(model, head, 4, {"hotwords": union(tuple(automata))}, pooling), frames, lengths, piece=7)
     for row, found in enumerate(together):
         search = beam_search(model, head, 4, {"hotwords": automata[row]}, pooling)
         [alone] = run(search, frames[row : row + 1], [lengths[row]])
@@ -116,6 +116,11 @@ def test_rows_with_their_own_hotwords_in_pieces_equal_each_alone_and_whole(heads
         for (score, emissions), (expected_score, expected) in zip(found.values(), alone.values()):
             assert score == pytest.approx(expected_score, abs=1e-3)
             assert [emission.frame for emission in emissions] == [emission.frame for emission in expected]
+
+
+def whole(search, frames):
+    empty, restarts = [[Hypothesis()] * search.width], torch.zeros(frames.shape[:2], dtype=torch.bool)
+    return search.advance(search.start(1), empty, frames, [frames.shape[1]], [0], restarts)
 
 
 def aligner(model, head, tokens):
@@ -129,12 +134,12 @@ def test_alignment_is_the_likeliest_path_of_the_transcript(heads, head, context)
     paths = every_path(model, head, frames)
     for tokens in itertools.chain(*(itertools.product((1, 2), repeat=n) for n in (1, 3, 6))):
         search = aligner(model, head, tokens)
-        state, [row] = search.advance(search.start(1), [[Hypothesis()] * search.width], frames[None], [5], [0])
+        state, [row] = whole(search, frames[None])
         score, slot = search.scores(state, final=True)[0].max(0)
         best, times = max(((s, times) for said, times, s in paths if said == tokens), default=(-math.inf, None))
         assert float(score) == pytest.approx(best, abs=1e-4)
         if times:
-            assert [emission[:2] for emission in row[slot].emissions()] == list(zip(tokens, times))
+            assert [emission[:2] for emission in row[slot].emissions().tolist()] == list(zip(tokens, times))
 
 
 @pytest.mark.parametrize("head", ["transducer", "ctc"])
@@ -144,10 +149,10 @@ def test_a_narrow_band_follows_a_long_transcript(heads, run, monkeypatch, head):
     [tokens] = run(greedy, frames)[0]
     monkeypatch.setattr(alignment, "BAND", 40)
     search = aligner(model, head, tokens)
-    state, [row] = search.advance(search.start(1), [[Hypothesis()] * 40], frames, [300], [0])
+    state, [row] = whole(search, frames)
     score, slot = search.scores(state, final=True)[0].max(0)
     assert len(tokens) > 150
-    assert tuple(emission.token for emission in row[slot].emissions()) == tokens
+    assert tuple(row[slot].emissions()["token"]) == tokens
     assert score >= run(greedy, frames)[0][tokens][0] - 1e-3
 
 
