@@ -26,7 +26,7 @@ def write_cuts(utterances: UtteranceSet, sample_rate: int, path: Path) -> tuple[
             facts = utterance.id, utterance.text, utterance.start, utterance.duration, utterance.channel
             content.update(f"{facts}{info and info.digest}".encode())
             for piece in _noise_pieces(utterance) if utterances.role == "noise" else [utterance]:
-                line = json.dumps(_cut(piece, sample_rate)).encode() + b"\n"
+                line = f"{piece.cut if _is_unchanged(piece) else json.dumps(_cut(piece, sample_rate))}\n".encode()
                 manifest.write(line)
                 digest.update(line)
     return digest.hexdigest(), content.hexdigest()
@@ -37,6 +37,14 @@ def _noise_pieces(clip: Utterance) -> Iterator[Utterance]:
     length = clip.duration / count
     for index in range(count):
         yield replace(clip, id=f"{clip.id}.{index}", text=None, start=index * length, duration=length)
+
+
+def _is_unchanged(utterance: Utterance) -> bool:
+    """Whether `_cut` would only give back the cut that came with it, which is not worth parsing again."""
+    cut = utterance.cut or ""
+    has_its_files = utterance.feature_state and (utterance.info or '"recording"' not in cut)
+    has_its_id = cut.startswith(f'{{"id": {json.dumps(utterance.id)},')
+    return bool(has_its_files and has_its_id and not utterance.words and not utterance.problem)
 
 
 def _cut(utterance: Utterance, sample_rate: int) -> Record:
