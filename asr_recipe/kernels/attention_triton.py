@@ -140,6 +140,7 @@ def backward_kernel(
     position_key += head * P
     weights += (utterance * H + head) * frames * width
     grad += (utterance * H + head) * frames * width
+    tl.assume(frames > 0)  # given a path around the loop, ptxas makes each matrix product wait for the last
     part = utterance * tl.num_programs(0) + tl.program_id(0)
     key_parts += (part * frames * H + head) * D
     position_key_parts += (part * H + head) * 2 * frames * P
@@ -225,7 +226,9 @@ def gradients(
     position_key_parts = query.new_zeros(batch * tiles, heads, 2 * frames, position_query.shape[3])
     given = None if penalty is None else penalty.contiguous(), weights.contiguous(), grad.contiguous()
     _launch(backward_kernel, tuple(inputs), *given, query_grad, key_parts, position_query_grad, position_key_parts)
-    return query_grad, key_parts.sum(1), position_query_grad, position_key_parts.sum(0).transpose(0, 1).contiguous()
+    key_grad = key_parts.sum(1, dtype=query.dtype)  # autocast would make it float32
+    position_key_grad = position_key_parts.sum(0, dtype=query.dtype).transpose(0, 1).contiguous()
+    return query_grad, key_grad, position_query_grad, position_key_grad
 
 
 gradients.register_fake(lambda inputs, *_: tuple(x.new_empty(x.shape) for x in inputs[:4]))
@@ -247,8 +250,8 @@ def attention_weights(
     query: Tensor, key: Tensor, position_query: Tensor, position_key: Tensor, forbidden: Tensor, penalty: Tensor | None
 ) -> Tensor:
     """See `attention.attention_weights`; there must be as many keys as queries."""
-    frames = query.shape[1]
+    batch, frames = query.shape[:2]
     width = (frames // 16 + 1) * 16  # never equal to `frames`: the compiler would make that a second graph
-    allowed = F.pad((~forbidden).to(torch.int8), (0, width - frames))
+    allowed = F.pad((~forbidden).to(torch.int8).expand(batch, 1, -1, frames), (0, width - frames))
     others = [x.to(query.dtype) for x in (key, position_query, position_key)]
     return padded_weights(query, *others, allowed, penalty)[..., :frames]

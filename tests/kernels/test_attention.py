@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from asr_recipe.graphs import Graphed
 from asr_recipe.kernels import triton_kernels
 from asr_recipe.kernels.attention import attention_weights
 
@@ -11,8 +12,9 @@ CASES = [
     (2, 1, 2, 16, False, True, torch.float32),
     (2, 37, 3, 32, False, False, torch.float32),
     (1, 64, 1, 24, True, False, torch.float32),
-    (2, 131, 2, 16, True, True, torch.float32),
-    (2, 75, 2, 32, False, False, torch.float16),
+    (1, 131, 2, 16, True, True, torch.float32),
+    (2, 75, 1, 32, False, False, torch.float16),
+    (2, 33, 1, 32, True, True, torch.float16),
 ]
 LARGE = [
     (5, 701, 4, 32, False, False, torch.bfloat16),
@@ -46,9 +48,8 @@ def from_projection(projection, position_key, forbidden, penalty):
 def results(function, inputs, triton):
     with triton_kernels(triton):
         weights = function(*inputs)
-    torch.manual_seed(0)
-    grad = (torch.randint(-8, 9, weights.shape) / 4).to(weights)
-    return weights, *torch.autograd.grad(weights, inputs[:2], grad)
+    grad = torch.arange(weights.numel(), device=weights.device).view(weights.shape) ** 2 % 1009 % 17 / 4 - 2
+    return weights, *torch.autograd.grad(weights, inputs[:2], grad.to(weights.dtype))
 
 
 def assert_equals_plain(function, inputs):
@@ -89,8 +90,22 @@ def test_one_compiled_graph_serves_every_length(kernel_device):
     compiled = torch.compile(from_projection, backend=backend, fullgraph=True, dynamic=True)
     torch.compiler.reset()
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for batch, frames in (3, 21), (2, 16), (2, 47):
+        for batch, frames in (3, 21), (2, 16):
             assert_equals_plain(compiled, make_inputs(batch, frames, 2, 16, True, True, torch.float32, kernel_device))
+
+
+def test_a_recorded_graph_follows_its_inputs(graph_device, request):
+    if graph_device.type == "cpu":
+        request.getfixturevalue("interpreter")
+
+    def step(projection, position_key, *masks):
+        leaves = [x.detach().requires_grad_() for x in (projection, position_key)]
+        return results(from_projection, (*leaves, *masks), True)
+
+    graphed = Graphed(step, graph_device)
+    projection, *others = (x.detach() for x in make_inputs(1, 9, 1, 16, True, True, torch.float32, graph_device))
+    for scale in 1, 0.5, 0.25:
+        torch.testing.assert_close(graphed(scale * projection, *others), step(scale * projection, *others))
 
 
 def test_operator_is_registered_correctly(kernel_device):

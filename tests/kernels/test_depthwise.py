@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from asr_recipe.graphs import Graphed
 from asr_recipe.kernels import triton_kernels
 from asr_recipe.kernels.depthwise import depthwise_conv
 
@@ -37,9 +38,8 @@ def make_inputs(shape, kernel, padding, chunk, dtype, device="cpu"):
 def results(function, inputs, triton):
     with triton_kernels(triton):
         output = function(*inputs)
-    torch.manual_seed(0)
-    grad = (torch.randint(-8, 9, output.shape) / 4).to(output)
-    return output, *torch.autograd.grad(output, inputs[:3], grad)
+    grad = torch.arange(output.numel(), device=output.device).view(output.shape) ** 2 % 1009 % 17 / 4 - 2
+    return output, *torch.autograd.grad(output, inputs[:3], grad.to(output.dtype))
 
 
 def assert_equals_plain(function, inputs):
@@ -92,6 +92,16 @@ def test_one_compiled_graph_serves_every_length_and_chunk(kernel_device):
         for frames, chunk in (7, 4), (16, 99):
             case = (2, frames, 1, 6), (3, 1), (1, 1), torch.tensor(chunk), torch.float32
             assert_equals_plain(compiled, make_inputs(*case, kernel_device))
+
+
+def test_one_recorded_graph_serves_every_chunk(graph_device, request):
+    if graph_device.type == "cpu":
+        request.getfixturevalue("interpreter")
+    x, weight, bias, padding, _ = make_inputs((1, 7, 1, 4), (3, 1), (1, 1), None, torch.float32, graph_device)
+    graphed = Graphed(lambda chunk: results(depthwise_conv, (x, weight, bias, padding, chunk), True), graph_device)
+    for chunk in 99, 4, 5:
+        expected = [y.detach() for y in results(depthwise_conv, (x, weight, bias, padding, chunk), False)]
+        torch.testing.assert_close(graphed(torch.tensor(chunk, device=graph_device)), expected, rtol=1e-5, atol=1e-5)
 
 
 def test_operator_is_registered_correctly(kernel_device):
