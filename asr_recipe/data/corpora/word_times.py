@@ -1,14 +1,16 @@
 """Reference word times from a CTM file."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
+from asr_recipe.data.corpora.listing import Utterance
 from asr_recipe.data.corpora.rows import numbered_lines
-from asr_recipe.errors import UserError
+from asr_recipe.errors import UserError, require
 
 
-def read_word_times(path: Path) -> dict[str, list[tuple[str, float, float]]]:
-    """(word, start, duration) by utterance id, in order of time. Times are seconds into the utterance."""
+def add_word_times(path: Path, utterances: Iterable[Utterance]) -> None:
+    """Give each utterance that the file names its words, in order of time."""
     words = defaultdict(list)
     for origin, line in numbered_lines(path):
         if line and not line.startswith(";;"):
@@ -17,4 +19,11 @@ def read_word_times(path: Path) -> dict[str, list[tuple[str, float, float]]]:
                 words[id].append((word, float(start), float(duration)))
             except ValueError as error:
                 raise UserError(f"{origin}: expected CTM's 'utterance channel start duration word'") from error
-    return {id: sorted(times, key=lambda word: word[1]) for id, times in words.items()}
+    timed = [utterance for utterance in utterances if utterance.id in words]
+    require(
+        timed,
+        f"{path}: none of the ids in its first column is an utterance of the corpus. "
+        "It must name utterances, not recordings, and count time from each utterance's start",
+    )
+    for utterance in timed:
+        utterance.words = sorted(words[utterance.id], key=lambda word: word[1])

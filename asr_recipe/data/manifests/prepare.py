@@ -11,7 +11,7 @@ from asr_recipe.data.corpora.config import CorpusConfig
 from asr_recipe.data.corpora.finder import run_commands
 from asr_recipe.data.corpora.listing import Listing, files_under
 from asr_recipe.data.corpora.sources import find_corpus
-from asr_recipe.data.corpora.word_times import read_word_times
+from asr_recipe.data.corpora.word_times import add_word_times
 from asr_recipe.data.manifests import report as reports
 from asr_recipe.data.manifests.audio_checks import check_audio_files
 from asr_recipe.data.manifests.cut_writer import write_cuts
@@ -79,12 +79,6 @@ def _read(listing: Listing) -> list[UtteranceSet]:
     for source in listing.sources:
         utterances = sets.setdefault(source.name, UtteranceSet(source.role, source.name)).utterances
         utterances.extend(progress(source.read(), f"Reading {source.name}", unit=" utterances"))
-    if listing.word_times:
-        words = read_word_times(listing.word_times)
-        timed = [utterance for each in sets.values() for utterance in each.utterances if utterance.id in words]
-        require(timed, f"{listing.word_times}: none of the ids in its first column is an utterance of the corpus")
-        for utterance in timed:
-            utterance.words = words[utterance.id]
     return list(sets.values())
 
 
@@ -96,6 +90,8 @@ def _build(
     checks = check_audio_files(audio, folder.parent / "checks" / "audio.jsonl") | failed
     for each in sets:
         screen(each, checks)
+    if listing.word_times:  # now that each utterance has an id of its own
+        add_word_times(listing.word_times, (utterance for each in sets for utterance in each.utterances))
     sample_rate = sample_rate or _choose_sample_rate(sets, listing)
     _refuse_unusable(sets, sample_rate, folder.parent / "failed-report.txt")
     if not any(each.role == "dev" for each in sets):

@@ -88,9 +88,13 @@ class _Timeline:
     def __init__(self, utterances: list[Utterance]) -> None:
         ordered = sorted(utterances, key=lambda utterance: utterance.start)
         self.starts = [utterance.start for utterance in ordered]
-        self.furthest = list(accumulate(ordered, lambda best, u: u if (u.end or 0) > (best.end or 0) else best))
+        self.furthest = list(accumulate(ordered, _ends_later))  # of those that have started by each start
 
     def overlapping(self, utterance: Utterance) -> Utterance | None:
         earlier = bisect_left(self.starts, (utterance.end or 0) - TOUCHING_SECONDS)
         other = self.furthest[earlier - 1]
         return other if earlier and (other.end or 0) - utterance.start > TOUCHING_SECONDS else None
+
+
+def _ends_later(one: Utterance, other: Utterance) -> Utterance:
+    return other if (other.end or 0) > (one.end or 0) else one

@@ -226,3 +226,12 @@ def test_word_times(space):
     for text, message in ("a some 0.1\n", r"w\.ctm:1: expected"), ("b 1 0 1 word\n", "none of the ids"):
         with pytest.raises(UserError, match=message):
             space.prepare(table, word_times=space.text("w.ctm", text))
+
+
+def test_word_times_go_by_the_ids_that_the_transcripts_have(space):
+    files = "x/1.wav", "y/1.wav", "a b.wav"
+    for name in files:
+        space.audio(name)
+    ctm = space.text("w.ctm", "1 1 0 1 first\n1-2 1 0 1 second\na_b 1 0 1 third\n")
+    cuts = space.cuts(space.prepare(table_of(space, "t.tsv", *files), word_times=ctm).train[0]).values()
+    assert [cut.supervisions[0].alignment["word"][0].symbol for cut in cuts] == ["first", "second", "third"]
