@@ -1,6 +1,6 @@
 """Time the trainer's transducer loss, forward and backward, beside k2 and torchaudio where they are installed.
 
-python -m benchmarks.loss [--batches FILE --workload NAME]
+python -m benchmarks.loss [--batches FILE --workload NAME] [--backend triton --compile --graph]
 
 FILE maps workload names to batches, each a list of [frames, tokens]. The last line of output is JSON.
 """
@@ -12,6 +12,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +20,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from asr_recipe.compiling import compiled_regions, region
 from asr_recipe.errors import UserError
+from asr_recipe.graphs import Graphed
 from asr_recipe.loss.training import LossConfig, transducer_losses
 
 Shapes = list[list[int]]
@@ -68,25 +71,42 @@ def torchaudio_loss(*inputs: Tensor) -> Tensor:
     return rnnt_loss(logits.float(), *(x.int() for x in inputs[6:9]), blank=0, reduction="sum")
 
 
-def measure(loss: Callable[..., Tensor], batches: list[Shapes], make_inputs: Callable[..., list[Tensor]]) -> dict:
-    """The median time after one warm-up step and, on a GPU, the peak memory above the inputs."""
+def measure(
+    loss: Callable[..., Tensor],
+    batches: list[Shapes],
+    make_inputs: Callable[..., list[Tensor]],
+    device: torch.device,
+    graph: bool = False,
+) -> dict:
+    """The median time after one warm-up step and, on a GPU, the peak memory above the inputs.
+
+    With `graph` the time is that of a replay. As in training, the inputs and their gradients stay where they are.
+    """
     torch.manual_seed(0)
-    times, peaks = [], []
-    for shapes in batches[:1] + batches:
-        inputs = make_inputs(shapes)
-        if cuda := inputs[0].is_cuda:
-            torch.cuda.synchronize()
+    cuda, times, peaks, inputs = device.type == "cuda", [], [], []
+
+    def step(number: int, latency_scale: Tensor) -> Tensor:  # the number gives each batch a graph of its own
+        with torch.autocast(device.type, torch.bfloat16, enabled=cuda, cache_enabled=False):
+            value = loss(*inputs, latency_scale)
+        torch.autograd.grad(value, inputs[:6], allow_unused=True)
+        return value.detach()
+
+    run = Graphed(step, device) if graph else step
+    for number, shapes in enumerate(batches[:1] + batches):
+        *inputs, latency_scale = make_inputs(shapes)
+        if cuda:
             torch.cuda.reset_peak_memory_stats()
             held = torch.cuda.memory_allocated()
+        for _ in range(2 * graph):  # the rehearsal and the recording
+            run(number, latency_scale)
+        torch.get_device_module(device).synchronize()
         start = time.perf_counter()
-        with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=cuda):
-            value = loss(*inputs)
-        value.backward()
-        if cuda:
-            torch.cuda.synchronize()
-            peaks.append(round((torch.cuda.max_memory_allocated() - held) / 1e9, 3))
+        run(number, latency_scale)
+        torch.get_device_module(device).synchronize()
         times.append(time.perf_counter() - start)
-    return {"ms_per_step": round(1000 * statistics.median(times[1:]), 2), "peak_gb": max(peaks, default=None)}
+        if cuda:
+            peaks.append(round((torch.cuda.max_memory_allocated() - held) / 1e9, 3))
+    return {"ms_per_step": round(1000 * statistics.median(times[1:]), 2), "peak_gb": max(peaks[1:], default=None)}
 
 
 def main() -> None:
@@ -94,11 +114,15 @@ def main() -> None:
     parser.add_argument("--batches", type=Path, help="without it, LibriSpeech-like shapes are made up")
     parser.add_argument("--workload", default="loss_30")
     parser.add_argument("--backend", default="native", choices=["native", "triton"])
+    parser.add_argument("--compile", action="store_true", help="compile our loss, once for all shapes")
+    parser.add_argument("--graph", action="store_true", help="replay our loss as a CUDA graph")
     parser.add_argument("--vocab-size", type=int, default=500)
     parser.add_argument("--joiner-dim", type=int, default=512)
     parser.add_argument("--max-utterances", type=int, help="use only the first so many of each batch")
     parser.add_argument("--steps", type=int, default=20)
     args = parser.parse_args()
+    if args.graph and not torch.cuda.is_available():
+        parser.error("--graph needs a CUDA device")
     try:
         config = LossConfig(args.backend)
         batches = read_workload(args.batches, args.workload) if args.batches else librispeech_like(args.steps)
@@ -109,10 +133,12 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     make_inputs = partial(random_inputs, vocab_size=args.vocab_size, joiner_dim=args.joiner_dim, device=device)
     result = {"device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu", "backend": args.backend}
-    result |= measure(partial(pruned_loss, config), batches, make_inputs)
+    result |= {"compile": args.compile, "graph": args.graph}
+    with compiled_regions() if args.compile else nullcontext():
+        result |= measure(partial(region(pruned_loss), config), batches, make_inputs, device, args.graph)
     for name, peer in {"k2": lambda *x: pruned_loss(LossConfig("k2"), *x), "torchaudio": torchaudio_loss}.items():
         try:
-            result[name] = measure(peer, batches, make_inputs)
+            result[name] = measure(peer, batches, make_inputs, device)
         except (ImportError, OSError, UserError, torch.OutOfMemoryError) as error:
             print(f"{name} is left out: {error}", file=sys.stderr)
     print(json.dumps(result))

@@ -1,10 +1,9 @@
+# mypy: allow-untyped-defs
 """`trellis.sum_paths` in one launch: a program for each utterance, with a frame's states in registers.
 
 It goes back through the frames to find the chance of each move from each state, given that the path must reach the
 end. Then it goes forward and lets a probability of 1 flow along those chances. Alpha and beta are never stored.
 """
-
-# mypy: allow-untyped-defs
 
 import torch
 import triton
@@ -20,11 +19,11 @@ def _finite(score):
 
 
 @triton.jit
-def _chain_logs(move, score, next_move, next_score):
-    """Joins two steps of the recurrence x = logaddexp(x + move, score)."""
-    score += next_move
-    top = _finite(tl.maximum(score, next_score))
-    return move + next_move, top + tl.log(tl.exp(score - top) + tl.exp(next_score - top))
+def _chain_logs(move, score, factor, next_move, next_score, next_factor):
+    """Joins two steps of x = logaddexp(x + move, score + log(factor)). The factor puts the slow logarithm off."""
+    top = tl.maximum(score + next_move, next_score)
+    factor = factor * tl.exp(score + next_move - _finite(top)) + next_factor * tl.exp(next_score - _finite(top))
+    return move + next_move, top, factor
 
 
 @triton.jit
@@ -60,15 +59,16 @@ def _kernel(
     for back in tl.range(frames, num_stages=3):
         frame, shift = first_frame + frames - 1 - back, 0
         if starts is not None:
-            shift = first - tl.load(starts + frame).to(tl.int32)
-            first -= shift
+            earlier = tl.load(starts + frame).to(tl.int32)
+            first, shift = earlier, first - earlier
         here = arcs + frame * KINDS * width + place
         stay = tl.load(here, real & (first + place <= last), NEVER)
         step = tl.load(here + (KINDS - 1) * width, real & (first + place < last), NEVER)
         skip = NEVER if skips is None else tl.where(may_skip, step + _at(beta, lane - 2, width, NEVER), NEVER)
         stay += beta if starts is None else _at(beta, lane + shift, width, NEVER)
         if KEEP_FRAME:
-            beta, shift = tl.associative_scan((step, stay), 0, _chain_logs)[1], 0
+            _, score, factor = tl.associative_scan((step, stay, tl.full([BLOCK], 1, stay.dtype)), 0, _chain_logs)
+            beta, shift = score + tl.log(factor), 0
         step += _at(beta, lane + shift - 1, width, NEVER)
 
         top = _finite(tl.maximum(tl.maximum(stay, step), skip))
@@ -89,8 +89,8 @@ def _kernel(
     for frame in tl.range(first_frame, first_frame + frames, num_stages=3):
         shift = 0
         if starts is not None:
-            shift = tl.load(starts + tl.minimum(frame + 1, first_frame + frames - 1)).to(tl.int32) - first
-            first += shift
+            later = tl.load(starts + tl.minimum(frame + 1, first_frame + frames - 1)).to(tl.int32)
+            first, shift = later, later - first
         there = chances + frame * MOVES * width + lane
         stay, step = tl.load(there, real, 0.0), tl.load(there + width, real, 0.0)
         if KEEP_FRAME:

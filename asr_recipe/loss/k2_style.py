@@ -13,13 +13,13 @@ from torch import Tensor
 
 from asr_recipe.errors import require, require_choice
 from asr_recipe.features import length_mask
+from asr_recipe.kernels.joiner import logit_scores
 from asr_recipe.loss.pruning import connected_ranges, in_ranges, spread, window_losses
 from asr_recipe.loss.transducer import (
     RNNT_TYPES,
     arc_symbols,
     arcs_of_type,
     at_least_float32,
-    logit_scores,
     smoothed_scores,
     transducer_loss,
 )

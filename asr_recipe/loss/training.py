@@ -137,12 +137,12 @@ def transducer_losses(
     simple, occupancy = transducer_loss(scores, *options)
 
     ranges = _prune_ranges(config, occupancy, *lengths)
-    scores = joiner_scores(encoder_proj, predictor_proj, output_weight, output_bias, symbols, ranges)
+    scores = joiner_scores(encoder_proj, predictor_proj, output_weight, output_bias, symbols, ranges, config.backend)
     if duration_head is None:
         return simple, transducer_loss(scores, *options, ranges[:, :, 0], positions)[0], usable
     durations, weight, bias = duration_head
     every = torch.arange(len(durations), device=tokens.device).expand(len(tokens), positions, -1)
-    skips = joiner_scores(encoder_proj, predictor_proj, weight, bias, every, ranges)
+    skips = joiner_scores(encoder_proj, predictor_proj, weight, bias, every, ranges, config.backend)
     scores, skips = spread(scores, ranges, positions), spread(skips, ranges, positions)
     return simple, tdt_loss(scores, skips, durations, *lengths, config.tdt_sigma), usable
 

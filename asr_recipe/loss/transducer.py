@@ -3,6 +3,8 @@
 Scores are [B, T, S + 1, 2]: the log-probabilities of blank and of the next label, at frame t after s labels.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,30 +30,53 @@ def smoothed_scores(
 
     `symbols` comes from `arc_symbols`. `rows` [B, S + 1] marks the rows of `lm` that make the unigram; None is all.
     """
-    with torch.autocast(am.device.type, enabled=False):
-        am, lm = at_least_float32(am), at_least_float32(lm)
-        tiny = torch.finfo(am.dtype).tiny
-        am, lm = am - am.detach().amax(2, keepdim=True), lm - lm.detach().amax(2, keepdim=True)
-        am_exp, lm_exp = am.exp(), lm.exp()
-        # Arcs are [B, T, 2, S + 1] in memory: a last axis of 2 would keep a CPU from using its vector units.
-        symbols, joint_scale = symbols.mT, 1.0 - lm_only_scale - am_only_scale
-        am_arcs = am.gather(2, symbols.flatten(1)[:, None].expand(-1, am.shape[1], -1)).unflatten(2, (2, -1))
-        lm_total = lm_exp.sum(2, keepdim=True)
-        by_label = (1.0 - am_only_scale) * lm.mT.gather(1, symbols) - lm_only_scale * lm_total.log().mT
-        by_node = -joint_scale * (torch.bmm(am_exp, lm_exp.mT) + tiny).log()
-        if am_only_scale:
-            lm_probs = lm_exp / lm_total
-            if rows is not None:
-                lm_probs = lm_probs.where(rows[:, :, None], 0.0)
-            unigram = lm_probs.mean((0, 1)) + tiny  # its scale cancels below
-            by_label = by_label + am_only_scale * unigram.log()[symbols]
-            by_node = by_node - am_only_scale * (am_exp * unigram).sum(2, keepdim=True).log()
-        return (torch.add(by_label[:, None], am_arcs, alpha=1.0 - lm_only_scale) + by_node[:, :, None]).mT
+    lm = at_least_float32(lm)
+    lm, tiny = lm - lm.detach().amax(2, keepdim=True), torch.finfo(lm.dtype).tiny
+    lm_exp, positions = lm.exp(), lm.shape[1]
+    lm_total = lm_exp.sum(2, keepdim=True)
+    # Arcs are [B, T, 2, S + 1] in memory: a last axis of 2 would keep a CPU from using its vector units.
+    symbols = symbols.mT
+    by_label = (1.0 - am_only_scale) * lm.mT.gather(1, symbols) - lm_only_scale * lm_total.log().mT
+    if am_only_scale:
+        lm_probs = lm_exp / lm_total
+        if rows is not None:
+            lm_probs = lm_probs.where(rows[:, :, None], 0.0)
+        unigram = lm_probs.mean((0, 1)) + tiny  # its scale cancels below
+        by_label = by_label + am_only_scale * unigram.log()[symbols]
+        lm_exp = torch.cat([lm_exp, unigram.expand(lm.shape[0], 1, -1)], 1)
+
+    am_arcs, totals = _AmTerms.apply(am, lm_exp, symbols.flatten(1)[:, None].expand(-1, am.shape[1], -1))
+    log_totals = (totals + tiny).log()
+    by_node = (lm_only_scale + am_only_scale - 1.0) * log_totals[:, :, :positions]
+    if am_only_scale:
+        by_node = by_node - am_only_scale * log_totals[:, :, positions:]
+    arcs = torch.add(by_label[:, None], am_arcs.unflatten(2, (2, -1)), alpha=1.0 - lm_only_scale)
+    return (arcs + by_node[:, :, None]).mT
 
 
-def logit_scores(logits: Tensor, symbols: Tensor) -> Tensor:
-    """Log-probabilities [..., 2] of `symbols` [..., 2] under `logits` [..., V]."""
-    return at_least_float32(logits).log_softmax(-1).gather(-1, symbols)
+class _AmTerms(torch.autograd.Function):
+    """With x = `am` [B, T, V] less its maximum: x at `symbols` [B, T, N], and exp(x) times `weights` [B, M, V].
+
+    Autograd would hold five float32 tensors of that size, not two, and compile the gradients' products in 16 bits.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, am: Tensor, weights: Tensor, symbols: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(am.device.type, enabled=False):
+            top = at_least_float32(am.amax(2, keepdim=True))
+            am_exp = (am - top).exp_()
+            ctx.save_for_backward(am_exp, weights, symbols)
+            return am.gather(2, symbols) - top, am_exp @ weights.mT
+
+    @staticmethod
+    def backward(ctx: Any, grad_arcs: Tensor, grad_totals: Tensor) -> tuple[Tensor, Tensor, None]:
+        am_exp, weights, symbols = ctx.saved_tensors
+        with torch.autocast(am_exp.device.type, enabled=False):
+            return (
+                (grad_totals @ weights).mul_(am_exp).scatter_add_(2, symbols, grad_arcs),
+                grad_totals.mT @ am_exp,
+                None,
+            )
 
 
 def arcs_of_type(scores: Tensor, rnnt_type: str) -> Tensor:

@@ -1,17 +1,22 @@
 """The trainer's transducer losses, against the k2-style functions (which equal the real k2) used as icefall does."""
 
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map
 
 import asr_recipe.loss as k2
+from asr_recipe.compiling import compiled_regions
 from asr_recipe.errors import UserError
+from asr_recipe.graphs import Graphed
 from asr_recipe.loss import joiner
 from asr_recipe.loss.lattice import lattice
-from asr_recipe.loss.training import LossConfig, ctc_loss, transducer_losses
+from asr_recipe.loss.training import DurationHead, LossConfig, ctc_loss, transducer_losses
+from tests.graph_recorder import Tape
 
 TYPES = ["regular", "modified", "constrained"]
 ONE = torch.tensor(1.0)
@@ -134,29 +139,52 @@ def test_lattices_stay_in_float32_under_autocast(joiner_method):
     assert all((a - b).norm() < 0.05 * b.norm() for a, b in zip(gradients, expected[2]))
 
 
-def test_one_graph_serves_every_shape(joiner_method):
-    config = LossConfig(rnnt_type="constrained", am_only_scale=0.1, fastemit=0.1, delay_penalty=0.1)
+@pytest.fixture
+def custom_ops_obey_the_tape(monkeypatch):
+    """The tape sees a custom op as one operation. This holds its inside to the same rules."""
+    note = Tape.__torch_dispatch__
+
+    def look_inside(tape, operation, types, args=(), kwargs=None):
+        if operation.namespace == "asr_recipe":
+            with Tape():
+                operation.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **(kwargs or {}))
+        return note(tape, operation, types, args, kwargs)
+
+    monkeypatch.setattr(Tape, "__torch_dispatch__", look_inside)
+    monkeypatch.setattr(Tape, "ignore_compile_internals", classmethod(lambda _: True))  # let compiled code run on it
+
+
+@pytest.mark.parametrize("family", ["constrained", "durations"])
+def test_one_compilation_serves_every_shape_in_a_graph(family, graph_device, custom_ops_obey_the_tape, monkeypatch):
+    backend = "triton" if graph_device.type == "cuda" else "native"
+    if family == "constrained":
+        config = LossConfig(backend, family, am_only_scale=0.1, fastemit=0.1, delay_penalty=0.1)
+    else:
+        config = LossConfig(backend)
+        monkeypatch.setattr(joiner, "SMALL_JOINER", 30)  # the tokens in pieces, the durations whole
 
     def losses(*batch):
-        simple, pruned, _ = transducer_losses(config, *batch)
-        return simple, pruned + ctc_loss(batch[0].log_softmax(2), *batch[6:9])[0]
+        head = DurationHead([0, 1, 3], batch[4][:3], batch[5][:3]) if family == "durations" else None
+        simple, pruned, _ = transducer_losses(config, *batch, head)
+        return simple, pruned + ctc_loss(batch[2].float().log_softmax(2), batch[6] % 6 + 1, *batch[7:9], backend)[0]
+
+    def step(function, *batch):
+        leaves = [x.detach().clone().requires_grad_() for x in batch[:6]]
+        with torch.autocast(graph_device.type, torch.bfloat16):
+            values = function(*(x.bfloat16() for x in leaves[:4]), *leaves[4:], *(x.clone() for x in batch[6:]))
+        return tree_map(torch.Tensor.detach, with_gradients(leaves, *values))
 
     torch.compiler.reset()
     compiled = torch.compile(losses, fullgraph=True, dynamic=True, backend="aot_eager")
-    for index, lengths in enumerate([([17, 8, 0], [10, 3, 0]), ([5, 6], [2, 1]), ([4] * 5, [12, 4, 0, 1, 2])]):
-        batch, scale = make_batch(*lengths), torch.tensor(index / 2)
-        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
-            close(with_gradients(batch, *compiled(*batch, scale)), with_gradients(batch, *losses(*batch, scale)))
-
-
-def test_the_custom_ops_read_no_value():
-    """Meta tensors have no values, so a sync inside a custom op would raise."""
-    arcs, lengths = torch.empty(2, 7, 4, 2, device="meta"), torch.empty(2, dtype=torch.int64, device="meta")
-    assert lattice._init_fn(arcs, lengths, lengths, True, None, "native")[1].shape == arcs.shape
-    inputs = [torch.empty(shape, device="meta") for shape in [(14, 6), (8, 6), (9, 6), (9,)]]
-    rows, symbols = lengths.new_empty(14, 3), lengths.new_empty(14, 3, 2)
-    scores = joiner._in_pieces._init_fn(*inputs, rows, symbols)
-    assert [x.shape for x in joiner._gradients._init_fn(scores, *inputs, rows, symbols)] == [x.shape for x in inputs]
+    graphed = Graphed(partial(step, compiled), graph_device)
+    first, second = ([17, 8, 0], [10, 3, 0]), ([0, 17, 11], [10, 1, 6])
+    for index, lengths in enumerate([first, first, second, ([2, 0], [2, 1]), ([4] * 5, [12, 4, 0, 1, 2])]):
+        batch = [x.detach().to(graph_device) for x in (*make_batch(*lengths, seed=index), torch.tensor(index / 2))]
+        with compiled_regions(), torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            actual, expected = graphed(*batch), step(losses, *batch)
+        close(actual[:2], expected[:2])
+        close(actual[2][:2], expected[2][:2])  # the simple loss, whose gradients are float32 until the last step
+        assert all((a - b).norm() <= 0.02 * b.norm() for a, b in zip(actual[2], expected[2]))
 
 
 @pytest.mark.parametrize("regular", [True, False])
