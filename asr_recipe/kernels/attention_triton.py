@@ -157,7 +157,8 @@ def backward_kernel(
 
     q_grad, position_q_grad = tl.zeros(q.shape, tl.float32), tl.zeros(position_q.shape, tl.float32)
     unfinished = tl.zeros_like(position_q_grad)
-    for start in tl.range(0, frames, TILE, num_stages=2):
+    stages: tl.constexpr = 1 if q.dtype == tl.float32 else 2  # some GPUs have only 99 KB of shared memory
+    for start in tl.range(0, frames, TILE, num_stages=stages):
         k, offset = _load(key, start, frames, STRIDES[1], D), start - first + frames - 1
         w = _load_square(weights, first, start, frames, width).to(tl.float32)
         by_key = w * (_load_square(grad, first, start, frames, width) - mean[:, None])
@@ -193,7 +194,7 @@ def _launch(kernel: Any, inputs: tuple[Tensor, ...], *others: Tensor | None) -> 
         kernel[triton.cdiv(frames, TILE.value), heads, batch](
             *rows, position_key.contiguous(), allowed.contiguous(), *others, frames, allowed.shape[3],
             heads, dim, position_query.shape[3], tuple(x.stride(0) for x in rows), allowed.shape[2] > 1,
-            num_warps=4, num_stages=2,
+            num_warps=2 * query.itemsize, num_stages=2,
         )  # fmt: skip
 
 
@@ -205,7 +206,7 @@ def _empty_weights(query: Tensor, allowed: Tensor) -> Tensor:
 def padded_weights(
     query: Tensor, key: Tensor, position_query: Tensor, position_key: Tensor, allowed: Tensor, penalty: Tensor | None
 ) -> Tensor:
-    """`allowed` is int8 here, and its rows are padded as those of the result are."""
+    """`allowed` is int8. Its rows are padded with zeros to the result's width."""
     weights = _empty_weights(query, allowed)
     _launch(forward_kernel, (query, key, position_query, position_key, allowed), weights)
     return weights
@@ -218,6 +219,7 @@ padded_weights.register_fake(lambda *inputs: _empty_weights(inputs[0], inputs[4]
 def gradients(
     inputs: list[Tensor], penalty: Tensor | None, weights: Tensor, grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`inputs` are the first five of `padded_weights`; the first four get gradients."""
     query, _, position_query, _, _ = inputs
     batch, frames, heads, dim = query.shape
     tiles = triton.cdiv(frames, TILE.value)

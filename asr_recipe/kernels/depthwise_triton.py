@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """`depthwise.depthwise_conv` with a sliding window in registers.
 
 A thread owns two channels of one band. It holds a tile's frames as a tuple of rows, so each input is loaded once for
@@ -37,11 +37,8 @@ def _load_rows(column, stride, first, low, high, real, COUNT: tl.constexpr):
     rows, span, skip = (), tl.where(real, high - low, 0).to(tl.uint32), first - low
     column = column + low * stride + skip * stride
     for i in tl.static_range(COUNT):
-        rows += (
-            tl.load(column + tl.cast(stride, tl.int64) * i, tl.cast(skip + i, tl.uint32) < span, other=0.0).to(
-                tl.float32
-            ),
-        )
+        inside = tl.cast(skip + i, tl.uint32) < span  # a negative number wraps, so this tests both ends
+        rows += (tl.load(column + tl.cast(stride, tl.int64) * i, inside, other=0.0).to(tl.float32),)
     return rows
 
 
