@@ -4,7 +4,7 @@ from pathlib import Path
 import asr_recipe
 
 LAYERS = [
-    "kernels graphs features audio files host progress errors",
+    "kernels compiling graphs features audio files host progress errors",
     "model text",
     "data search loss",
     "recognizer inference __init__",

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from asr_recipe.kernels import use_triton
@@ -39,8 +40,31 @@ def attention_weights(
 
 def _by_key(by_offset: Tensor, keys: int) -> Tensor:
     """[B, H, queries, offsets] to [B, H, queries, keys]. Reading rows one shorter shifts each without a gather."""
+    if torch.compiler.is_compiling():
+        return _GatheredByKey.apply(by_offset)
     batch, heads, queries, offsets = by_offset.shape
     return by_offset.flatten(2)[..., queries - 1 : -1].reshape(batch, heads, queries, offsets - 1)[..., :keys]
+
+
+class _GatheredByKey(torch.autograd.Function):
+    """The compiler cannot follow the reshape for unknown sizes, but turns these two gathers into plain reads."""
+
+    @staticmethod
+    def forward(ctx: Any, by_offset: Tensor) -> Tensor:
+        queries, offsets = by_offset.shape[2:]
+        return _skewed(by_offset, offsets - queries, queries - 1, -1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        queries, keys = grad.shape[2:]
+        return _skewed(F.pad(grad, (queries - 1, queries)), queries + keys, 0, 1)
+
+
+def _skewed(x: Tensor, width: int, start: int, slope: int) -> Tensor:
+    """`width` columns of each row i from column start + slope * i on."""
+    rows = torch.arange(x.shape[2], device=x.device)[:, None]
+    columns = torch.arange(width, device=x.device) + start + slope * rows
+    return x.gather(3, columns.expand(*x.shape[:3], width))
 
 
 class _Penalised(torch.autograd.Function):

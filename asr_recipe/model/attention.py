@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from asr_recipe.kernels.attention import attention_weights
 from asr_recipe.model.blocks import scaled_linear
 from asr_recipe.model.config import StackShape
 from asr_recipe.model.regulariser import Balance, Regulariser, ramp
@@ -20,14 +21,8 @@ def position_encoding(queries: int, keys: int, dim: int, device: torch.device) -
     return torch.cat([waves[:, :-1], torch.ones_like(waves[:, :1])], dim=1)
 
 
-def _by_key(by_offset: Tensor, keys: int) -> Tensor:
-    """[B, H, queries, offsets] to [B, H, queries, keys]. Reading rows one shorter shifts each without a gather."""
-    batch, heads, queries, offsets = by_offset.shape
-    return by_offset.flatten(2)[..., queries - 1 : -1].reshape(batch, heads, queries, offsets - 1)[..., :keys]
-
-
 def _split_heads(x: Tensor, heads: int) -> Tensor:
-    return x.reshape(x.shape[0], x.shape[1], heads, -1).transpose(1, 2)
+    return x.reshape(x.shape[0], x.shape[1], heads, -1)
 
 
 class AttentionWeights(nn.Module):
@@ -45,14 +40,11 @@ class AttentionWeights(nn.Module):
         query, key, position_query = self.in_proj(x).split(self.sizes, dim=-1)
         key = regulariser.balance(key, Balance(0.4, 0.6, 0, 100, probability=0.025))
         key = caches.with_past("key", regulariser.whiten(key, ramp(3, 6), 0.025, groups=self.heads))
-        position_key = _split_heads(self.position_proj(encoding)[None], self.heads)
+        position_key = _split_heads(self.position_proj(encoding)[None], self.heads)[0]
         if regulariser.active:
             position_key = position_key * regulariser.survivors(((0, 0.5), (4000, 0)))
-
-        by_offset = _split_heads(position_query, self.heads) @ position_key.transpose(2, 3)
-        scores = _split_heads(query, self.heads) @ _split_heads(key, self.heads).transpose(2, 3)
-        scores = regulariser.penalise_scores(scores + _by_key(by_offset, key.shape[1]))
-        return scores.masked_fill(forbidden, -1000).softmax(-1).to(query.dtype)
+        query, key, position_query = (_split_heads(part, self.heads) for part in (query, key, position_query))
+        return attention_weights(query, key, position_query, position_key, forbidden, regulariser.score_penalty())
 
 
 class SelfAttention(nn.Module):
@@ -63,7 +55,7 @@ class SelfAttention(nn.Module):
         self.out_proj = scaled_linear(shape.heads * shape.value_dim, shape.dim, 0.05)
 
     def forward(self, x: Tensor, weights: Tensor, caches: Caches, regulariser: Regulariser) -> Tensor:
-        values = _split_heads(caches.with_past("value", self.in_proj(x)), self.heads)
+        values = _split_heads(caches.with_past("value", self.in_proj(x)), self.heads).transpose(1, 2)
         return regulariser.whiten(self.out_proj((weights @ values).transpose(1, 2).flatten(2)), ramp(7.5, 22.5))
 
 

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asr_recipe.kernels.depthwise import depthwise_conv
 from asr_recipe.model.blocks import rescale, scaled_linear, swoosh_r
 from asr_recipe.model.regulariser import Balance, Regulariser, ramp
 from asr_recipe.model.streaming import Caches
@@ -14,11 +14,11 @@ from asr_recipe.model.streaming import Caches
 class Chunks(NamedTuple):
     """How a causal stack's frames fall into chunks."""
 
-    size: int | None  # in the stack's own frames; None makes each utterance one chunk
+    size: int | Tensor | None  # in the stack's own frames; None makes each utterance one chunk
     edges: Tensor  # [B, T, 2 * kernel]: one-hot places, counted from the chunk's start and then up to its end
 
     @staticmethod
-    def of(size: int | None, lengths: Tensor, frames: int, kernel: int) -> "Chunks":
+    def of(size: int | Tensor | None, lengths: Tensor, frames: int, kernel: int) -> "Chunks":
         places = torch.arange(frames, device=lengths.device).expand(lengths.shape[0], frames)
         if size is not None:
             places, lengths = places % size, lengths.clamp(max=size)
@@ -27,14 +27,9 @@ class Chunks(NamedTuple):
         return Chunks(size, one_hot.flatten(2).float())
 
 
-def _along_time(conv: nn.Conv1d, x: Tensor, padding: int) -> Tensor:
-    """A depthwise convolution of [B, T, C], run as a channels-last image so that nothing is copied.
-
-    Time is the image's height: on a CPU the weight gradient of a wide kernel is eight times slower than a tall one's.
-    """
-    image = x[:, :, None].permute(0, 3, 1, 2)
-    output = F.conv2d(image, conv.weight[..., None], conv.bias, padding=(padding, 0), groups=conv.groups)
-    return output.permute(0, 2, 3, 1).flatten(1, 2)
+def _along_time(conv: nn.Conv1d, x: Tensor, padding: tuple[int, int], chunk: int | Tensor | None = None) -> Tensor:
+    assert conv.bias is not None
+    return depthwise_conv(x[:, :, None], conv.weight[..., None], conv.bias, padding, chunk).flatten(1, 2)
 
 
 class ChunkCausalConv(nn.Module):
@@ -48,14 +43,11 @@ class ChunkCausalConv(nn.Module):
         self.edge_scale = nn.Parameter(torch.zeros(2, dim, kernel))
 
     def forward(self, x: Tensor, chunks: Chunks, caches: Caches) -> Tensor:
-        batch, frames, dim = x.shape
-        history = F.pad(x, (0, 0, self.reach, 0)) if caches.state is None else caches.with_past("input", x)
-        if chunks.size is not None:
-            padding = (frames + chunks.size - 1) // chunks.size * chunks.size - frames
-            x = F.pad(x, (0, 0, 0, padding)).reshape(-1, chunks.size, dim)
-        in_chunk = _along_time(self.in_chunk, x, self.reach).reshape(batch, -1, dim)[:, :frames]
+        before = self.reach if caches.state is None else 0
+        causal = _along_time(self.causal, caches.with_past("input", x), (before, 0))
+        in_chunk = _along_time(self.in_chunk, x, (self.reach, self.reach), chunks.size)
         scale = 1 + chunks.edges @ self.edge_scale.transpose(1, 2).flatten(0, 1)
-        return torch.addcmul(_along_time(self.causal, history, 0), in_chunk, scale)
+        return torch.addcmul(causal, in_chunk, scale)
 
 
 class ConvolutionModule(nn.Module):
@@ -75,6 +67,6 @@ class ConvolutionModule(nn.Module):
         if isinstance(self.depthwise, ChunkCausalConv):
             x = self.depthwise(x, chunks, caches)
         else:
-            x = _along_time(self.depthwise, x, self.reach)
+            x = _along_time(self.depthwise, x, (self.reach, self.reach))
         x = regulariser.balance(x, Balance(((0, 0.1), (8000, 0.05)), 1, ramp(0.2, 0.5), 10))
         return self.out_proj(swoosh_r(regulariser.whiten(x, ramp(7.5, 15))))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from asr_recipe.compiling import region
 from asr_recipe.model.attention import AttentionWeights, NonlinearAttention, SelfAttention
 from asr_recipe.model.blocks import BiasNorm, Bypass, add_branch, scaled_linear, swoosh_l
 from asr_recipe.model.config import StackShape
@@ -64,6 +65,7 @@ class Layer(nn.Module):
             "convolution2.input": (shape.kernel // 2, shape.dim),
         }
 
+    @region
     def forward(self, start: Tensor, frames: Frames, caches: Caches, reg: Regulariser, keep: Tensor | None) -> Tensor:
         """`keep` is 0 for the utterances that skip this layer."""
         weights = self.attention_weights(

@@ -105,16 +105,12 @@ class Regulariser:
         limits = torch.stack([self.value(low), self.value(high)])
         return gradients.corrected(parameter, gradients.keep_within, limits, self.survivors(0.4))
 
-    def penalise_scores(self, scores: Tensor) -> Tensor:
-        """For attention scores [B, H, T, T]."""
-        if not self.constrain:
-            return scores
-        valid = self._valid_like(scores[:, 0])[:, None]
-        settings = valid & valid.mT, self.value(25), self.value(0.1 * RHYTHM * 1e-4)
-        return gradients.corrected(scores, gradients.penalise_large, *settings)
+    def score_penalty(self) -> Tensor | None:
+        """[B, T]: the gradient that each frame's attention scores get when they are too large."""
+        return self.value(0.1 * RHYTHM * 1e-4) * self.valid if self.constrain and self.valid is not None else None
 
     def scale_gradient(self, x: Tensor, scale: float) -> Tensor:
-        return torch.lerp(x.detach(), x, scale) if self.active else x
+        return torch.lerp(x.detach(), x, scale) if self.active and scale != 1 else x
 
     def _valid_like(self, x: Tensor) -> Tensor:
         assert self.valid is not None

@@ -68,9 +68,8 @@ class Stack(nn.Module):
         elif chunking is not None:
             chunk = torch.arange(count, device=device) // (chunking.size // factor)
             chunks_back = chunk[:, None] - chunk
-            forbidden = forbidden | (chunks_back < 0)
-            if chunking.left_context >= 0:
-                forbidden = forbidden | (chunks_back > max(1, chunking.left_context // chunking.size))
+            reach = chunking.left_context // chunking.size  # below 0 is unlimited
+            forbidden = forbidden | (chunks_back < 0) | ((chunks_back > reach) & (chunks_back > 1) & (reach >= 0))
         encoding = position_encoding(count, keys, self.encoding_dim, device)
         size = None if chunking is None else chunking.size // factor
         chunks = Chunks.of(size, lengths, count, self.shape.kernel) if self.causal else None

@@ -11,7 +11,10 @@ State = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Chunking:
-    """In 50 Hz frames, so a size of 16 is 320 ms. A frame sees its whole chunk and `left_context` frames before it."""
+    """In 50 Hz frames, so a size of 16 is 320 ms. A frame sees its whole chunk and `left_context` frames before it.
+
+    Without a state both may be 0-dim tensors, so that one graph serves every chunking.
+    """
 
     size: int
     left_context: int = -1  # -1 is unlimited; otherwise rounded down to whole chunks, at least one
@@ -25,7 +28,8 @@ class Caches:
     prefix: str = ""
 
     def within(self, name: str) -> "Caches":
-        return Caches(self.state, f"{self.prefix}{name}.")
+        # Without a state all views are alike, so that one compiled layer serves them all.
+        return self if self.state is None else Caches(self.state, f"{self.prefix}{name}.")
 
     def with_past(self, name: str, rows: Tensor) -> Tensor:
         """The cached rows and then the new `rows` [B, T, C], of which the latest become the cache."""

@@ -53,7 +53,7 @@ class Zipformer(nn.Module):
         widest = x[..., :0]
         for i, (stack, shape) in enumerate(zip(self.stacks, self.config.stacks())):
             x = x[..., : shape.dim] if shape.dim <= x.shape[-1] else F.pad(x, (0, shape.dim - x.shape[-1]))
-            x = stack(x, lengths, chunking, Caches(state, f"{i}."), regulariser, channel_keep)
+            x = stack(x, lengths, chunking, Caches(state).within(str(i)), regulariser, channel_keep)
             # Each channel comes from the last stack that has it.
             widest = torch.cat([x, widest[..., shape.dim :]], dim=-1) if shape.dim < widest.shape[-1] else x
         if state is not None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from asr_recipe.kernels.attention import _Penalised
 from asr_recipe.model import gradients
 from asr_recipe.model.blocks import swoosh_l, swoosh_r
 from asr_recipe.model.regulariser import Regulariser
@@ -26,15 +27,13 @@ def gradient(case, x, grad, valid):
     elif case["kind"] == "whiten":
         settings = valid, t(case["whitening_limit"]), t(case["grad_scale"])
         y = gradients.corrected(x.unflatten(-1, (case["num_groups"], -1)), gradients.whiten, *settings).flatten(-2)
-    elif case["kind"] == "limit":
-        y = gradients.corrected(x, gradients.keep_within, t([case["min"], case["max"]]), t(True))
     else:
-        y = gradients.corrected(x, gradients.penalise_large, valid, t(case["limit"]), t(case["penalty"]))
+        y = gradients.corrected(x, gradients.keep_within, t([case["min"], case["max"]]), t(True))
     assert torch.equal(y, x)
     return torch.autograd.grad(y, x, grad)[0]
 
 
-@pytest.mark.parametrize("name", [*BALANCERS, *WHITENS, "limit_param_value", "score_penalty"])
+@pytest.mark.parametrize("name", [*BALANCERS, *WHITENS, "limit_param_value"])
 @pytest.mark.parametrize("padding", [0, 3])
 def test_gradients_equal_icefalls_whatever_the_padding(reference, stored, name, padding):
     case = json.loads((reference / "training/regularisers.json").read_text())[name]
@@ -66,3 +65,14 @@ def test_schedules_interpolate_and_set_the_rate_of_dropping(count, rate):
     assert (dropped == 0).float().mean().item() == pytest.approx(rate, abs=0.01)
     assert dropped.mean().item() == pytest.approx(1, abs=0.02)
     assert torch.equal(dropped[:, 0], dropped[:, 2])
+
+
+@pytest.mark.parametrize("padding", [0, 3])
+def test_the_score_penalty_equals_icefalls_whatever_the_padding(stored, padding):
+    x, grad, expected = (
+        torch.nn.functional.pad(stored[f"score_penalty.{key}"], (0, padding, 0, padding), value=fill)
+        for key, fill in (("x", 50), ("grad_out", 0), ("grad_in", 0))
+    )
+    penalty = 1e-4 * (torch.arange(6 + padding) < 6).expand(2, -1)
+    actual = torch.autograd.grad(_Penalised.apply(x.requires_grad_(), penalty), x, grad)[0]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)

@@ -1,0 +1,46 @@
+"""torch.compile by regions: a layer is compiled once, for any batch size and length, and serves all that are like it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from typing import ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_active = False
+
+
+def region(function: Callable[P, T]) -> Callable[P, T]:
+    """Runs compiled within `compiled_regions`, and as it is everywhere else."""
+    compiled = cache(lambda: torch.compile(function, dynamic=True, fullgraph=True, options=_OPTIONS))
+
+    @wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        return (compiled() if not torch.compiler.is_compiling() and _active else function)(*arguments, **keywords)
+
+    return call
+
+
+@contextmanager
+def compiled_regions(learn: bool = True) -> Iterator[None]:
+    """Without `learn`, a call that no compiled code fits runs plainly instead of stopping to compile."""
+    import torch._dynamo  # takes a second
+
+    global _active
+    before, _active = _active, True
+    try:
+        with (
+            torch._dynamo.config.patch(specialize_float=True, recompile_limit=64),
+            # Sizes that happen to be equal in the first batch must not be taken as always equal.
+            torch.fx.experimental._config.patch(use_duck_shape=False),
+            torch.compiler.set_stance("default" if learn else "eager_on_recompile"),
+        ):
+            yield
+    finally:
+        _active = before
+
+
+_OPTIONS = {"layout_optimization": False}  # convolutions are channels-last already
