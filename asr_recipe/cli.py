@@ -6,6 +6,7 @@ import os
 import sys
 from importlib import import_module
 
+from asr_recipe import __version__
 from asr_recipe.errors import Interrupted, UserError
 from asr_recipe.host import share_cores_politely
 
@@ -31,6 +32,7 @@ def main(arguments: list[str] | None = None) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         usage="%(prog)s COMMAND [--help] ...",
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")
     name = parser.parse_args(arguments[:1] or ["--help"]).command
 
