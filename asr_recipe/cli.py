@@ -1,6 +1,8 @@
 """The asr-recipe command."""
 
 import argparse
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -43,6 +45,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_intermixed_args(arguments[1:])
 
     share_cores_politely()
+    atexit.register(gc.freeze)  # or Python's last collections walk all of PyTorch, a fifth of a short command's time
     _start_logging(timed=name == "run")
     try:
         return getattr(module, function)(options)
