@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_OPTIONS: dict[str, Any] = {"layout_optimization": False}  # convolutions are channels-last already
 _active = False
 
 
@@ -28,12 +29,15 @@ def region(function: Callable[P, T]) -> Callable[P, T]:
 def compiled_regions(learn: bool = True) -> Iterator[None]:
     """Without `learn`, a call that no compiled code fits runs plainly instead of stopping to compile."""
     import torch._dynamo  # takes a second
+    import torch._functorch.config
+    import torch.fx.experimental._config
 
     global _active
     before, _active = _active, True
     try:
         with (
             torch._dynamo.config.patch(specialize_float=True, recompile_limit=64),
+            torch._functorch.config.patch(backward_pass_autocast="off"),  # as it is without compiling
             # Sizes that happen to be equal in the first batch must not be taken as always equal.
             torch.fx.experimental._config.patch(use_duck_shape=False),
             torch.compiler.set_stance("default" if learn else "eager_on_recompile"),
@@ -41,6 +45,3 @@ def compiled_regions(learn: bool = True) -> Iterator[None]:
             yield
     finally:
         _active = before
-
-
-_OPTIONS = {"layout_optimization": False}  # convolutions are channels-last already

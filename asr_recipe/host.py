@@ -1,4 +1,4 @@
-"""Two settings of the process that matter for speed on a CPU."""
+"""Settings of the process that matter for speed on a CPU."""
 
 import ctypes
 import os
@@ -14,8 +14,10 @@ def share_cores_politely() -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", "1500")
 
 
-def keep_freed_memory() -> None:
-    """glibc hands large tensors back to the kernel, and faulting them in again takes a third of a training step."""
+def tune_for_training() -> None:
+    # oneDNN generates code for each shape of each product, and by default remembers only a few batches' worth.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
+    # glibc hands large tensors back to the kernel, and faulting them in again takes a third of a training step.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

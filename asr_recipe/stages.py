@@ -45,7 +45,7 @@ DEV_BATCH_SECONDS = 100
 FREE_SETTINGS = (
     *("train.epochs", "train.max_steps", "train.stop_at", "train.batch_seconds", "train.device", "train.precision"),
     *("train.log_every", "train.validate_every", "train.checkpoint_every", "train.keep_checkpoints"),
-    *("train.timeout_seconds", "data.workers", "loss.backend"),
+    *("train.timeout_seconds", "train.compile", "train.graphs", "train.kernels", "data.workers", "loss.backend"),
 )
 
 

@@ -20,6 +20,7 @@ share_cores_politely()  # as the command does
 import torch
 
 from asr_recipe.config import load_config, parse_overrides
+from asr_recipe.data.feeding.plan import Shape
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.model.regulariser import RHYTHM
@@ -77,12 +78,15 @@ def main() -> None:
     workload = [workload[i % len(workload)][: args.max_utterances] for i in range(args.steps)]
     device = choose_device(config.train.device)
     torch.manual_seed(0)
-    step = TrainStep(AsrModel(config.model), config.loss, config.train, World(device))
+    step = TrainStep(AsrModel(config.model), config.loss, config.train, World(device), bool(config.train.compile))
     mean, progress = (
         RunningMean(step.flat, Path(), writes=False),
         Progress(planned_steps=10**9, batches_per_epoch=10**6),
     )
     batches = [random_inputs(shapes, config.model.vocab_size, device) for shapes in workload]
+    start = time.perf_counter()
+    step.prepare([Shape(len(shapes), *map(max, zip(*shapes))) for shapes in workload])
+    preparing = time.perf_counter() - start
 
     def timed_pass(inputs: list[Inputs]) -> float:
         start = time.perf_counter()
@@ -93,10 +97,12 @@ def main() -> None:
         assert step.optimiser.steps.item() == progress.step or step.precision == torch.float16  # waits for the device
         return time.perf_counter() - start
 
-    timed_pass(batches if device.type == "cuda" else batches[:RHYTHM])
+    # On a GPU, each batch meets each place in the regularisers' rhythm before the timing.
+    timed_pass([batch for batch in batches for _ in range(RHYTHM)] if device.type == "cuda" else batches[:RHYTHM])
     seconds = timed_pass(batches)
     audio_seconds = sum(frames for shapes in workload for frames, _ in shapes) / FRAMES_PER_SECOND
     result = {"ms_per_step": 1000 * seconds / args.steps, "audio_s_per_s": audio_seconds / seconds}
+    result["prepare_s"] = preparing
     if device.type == "cuda":
         result["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
     else:

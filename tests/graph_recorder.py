@@ -15,6 +15,10 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.operations, self.fresh = [], True
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         assert operation.overloadpacket not in WAITS, f"{operation} reads a device value"
         assert operation is not aten.lift_fresh.default or args[0].ndim == 0, "a tensor is copied from the host"

@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 import torch
 
-from asr_recipe.data.feeding.plan import BatchPlan
+from asr_recipe.data.feeding.plan import BatchPlan, Shape
 from asr_recipe.errors import UserError
-from asr_recipe.features import NUM_BINS
 from asr_recipe.train.objective import Inputs
 from asr_recipe.train.step import TrainStep
 
-CPU_BATCH_SECONDS = 100  # larger batches are no faster there, and running out of memory cannot be caught
+CPU_BATCH_SECONDS = 80  # larger batches are no faster there, and running out of memory cannot be caught
 USABLE_MEMORY = 0.85  # the rest is for fragmentation, augmentation and NCCL
 
 
@@ -30,25 +29,21 @@ def fit_batches(plan_for: Callable[[int], BatchPlan], fits: Callable[[int, int, 
 
 
 def fits_in_memory(step: TrainStep, utterances: int, frames: int, tokens: int) -> bool:
-    """Run the forward and backward pass of such a batch. The weights are not changed."""
+    """Run such a batch forward and backward, uncompiled, which needs the most. No weight changes."""
     device = step.world.device
     if device.type == "cpu":
         return True
 
-    def run(utterances: int, frames: int, tokens: int) -> None:
-        lengths = torch.ones(utterances, dtype=torch.int64, device=device)
-        features = torch.randn(utterances * step.loss.views, frames, NUM_BINS, device=device)
-        labels = lengths.new_ones(utterances, max(1, tokens))
-        inputs = Inputs(features, frames * lengths.repeat(step.loss.views), labels, tokens * lengths)
-        step.accumulate(inputs, chunking=None, constrain=True)
+    def run(shape: Shape) -> None:
+        step.accumulate(Inputs.random(shape, step.loss, device), chunking=None, constrain=True)
 
-    run(2, 100, 2)  # CUDA's libraries take their own memory on first use, and fail in their own ways without it
+    run(Shape(2, 100, 2))  # CUDA's libraries take their own memory on first use, and fail in their own ways without it
     free, total = torch.cuda.mem_get_info(device)
     available = free + torch.cuda.memory_reserved(device)
     torch.cuda.set_per_process_memory_fraction(0.95 * available / total, device)
     torch.cuda.reset_peak_memory_stats(device)
     try:
-        run(utterances, frames, tokens)
+        run(Shape(utterances, frames, tokens))
         return torch.cuda.max_memory_allocated(device) <= USABLE_MEMORY * available
     except torch.OutOfMemoryError:
         return False

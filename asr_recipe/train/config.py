@@ -24,7 +24,10 @@ class TrainConfig:
     optimiser: str = "scaled_adam"  # icefall's; or muon, which learns a small corpus in fewer steps
     regularise: bool = True  # false turns off the model's dropout, skipping and constraints
     device: str = "auto"  # cpu or cuda
-    precision: str = "auto"  # float32 on a CPU; bfloat16 on a GPU, or scaled float16 below compute capability 8
+    precision: str = "auto"  # bfloat16 where it is faster; else float32 on a CPU, and scaled float16 on a GPU
+    compile: bool | None = None  # torch.compile; null is on a CPU if the plan is long enough to repay it
+    graphs: bool = False  # replay each batch shape as a CUDA graph; has not run on a GPU
+    kernels: bool = False  # Triton kernels for attention and depthwise convolution; have not run on a GPU
     log_every: int = 50  # steps
     validate_every: int | None = None  # steps; null is five times in the run, and at least every 3000 steps
     checkpoint_every: int | None = None  # steps; null is every ten minutes
@@ -80,6 +83,7 @@ class TrainingSettings:
             "model.attention_decoder follows loss.attention_weight: set that above 0 for a decoder, or to 0 for none",
         )
         loss = self.loss
+        require(not (self.train.graphs and loss.backend == "k2"), "train.graphs cannot record loss.backend=k2")
         require(
             not self.model.durations
             or (loss.backend != "k2" and loss.rnnt_type == "regular" and not loss.fastemit and not loss.delay_penalty),

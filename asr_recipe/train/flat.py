@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from asr_recipe.compiling import region
+
 BLOCK = 128
 
 
@@ -17,7 +19,6 @@ class FlatParameters:
         self._owners = torch.repeat_interleave(self.block_counts)
         self.values = torch.zeros(len(self._owners), BLOCK, device=device)
         self.grads = torch.zeros_like(self.values)
-        self.scratch = torch.zeros_like(self.values)  # allocating this much in each step is slow on a CPU
         self._grad_views = list(self.named(self.grads).values())
         for parameter, view in zip(parameters.values(), self.named(self.values).values()):
             parameter.data = view.copy_(parameter.detach())
@@ -34,11 +35,17 @@ class FlatParameters:
         grads = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
         torch._foreach_add_(self._grad_views, [grad.contiguous() for grad in grads])  # or it takes a kernel each
 
-    def dot(self, first: Tensor, second: Tensor) -> Tensor:
-        """One inner product for each parameter. Unlike atomic adds, this rounds alike on every rank."""
-        by_block = torch.mul(first, second, out=self.scratch).sum(1)
-        return torch.segment_reduce(by_block, "sum", lengths=self.block_counts, unsafe=True)
+    def products(self) -> tuple[Tensor, ...]:
+        """For each parameter, values.values, values.grads and grads.grads. This rounds alike on every rank."""
+        by_block = _products_by_block(self.values, self.grads)
+        return tuple(torch.segment_reduce(each, "sum", lengths=self.block_counts, unsafe=True) for each in by_block)
 
     def spread(self, per_parameter: Tensor) -> Tensor:
         """One value for each parameter, shaped to broadcast against a buffer."""
         return per_parameter[self._owners, None]
+
+
+@region
+def _products_by_block(values: Tensor, grads: Tensor) -> tuple[Tensor, ...]:
+    pairs = (values, values), (values, grads), (grads, grads)
+    return tuple((first.view(-1, BLOCK) * second).sum(1) for first, second in pairs)

@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from asr_recipe.features import length_mask
+from asr_recipe.data.feeding.plan import Shape
+from asr_recipe.features import NUM_BINS, length_mask
 from asr_recipe.loss.training import DurationHead, LossConfig, consistency_loss, ctc_loss, transducer_losses
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.model.attention_decoder import LABEL_SMOOTHING
@@ -18,6 +20,26 @@ class Inputs(NamedTuple):
     lengths: Tensor
     tokens: Tensor  # [B, S]
     token_lengths: Tensor
+
+    @staticmethod
+    def random(shape: Shape, loss: LossConfig, device: torch.device) -> "Inputs":
+        """A batch that fills `shape`."""
+        ones = torch.ones(shape.utterances, dtype=torch.int64, device=device)
+        features = torch.randn(shape.utterances * loss.views, shape.frames, NUM_BINS, device=device)
+        tokens = ones.new_ones(shape.utterances, shape.tokens)
+        return Inputs(features, shape.frames * ones.repeat(loss.views), tokens, shape.tokens * ones)
+
+    def padded(self, shapes: list[Shape]) -> "Inputs":
+        """To the first of `shapes` that holds it. Rows of length 0 have no effect on the loss or the gradients."""
+        own = Shape(len(self.tokens), self.features.shape[1], self.tokens.shape[1])
+        shape = next(shape for shape in shapes if all(limit >= size for limit, size in zip(shape, own)))
+        rows, frames, tokens = (limit - size for limit, size in zip(shape, own))
+        return Inputs(
+            F.pad(self.features.unflatten(0, (-1, own.utterances)), (0, 0, 0, frames, 0, rows)).flatten(0, 1),
+            F.pad(self.lengths.view(-1, own.utterances), (0, rows)).flatten(),
+            F.pad(self.tokens, (0, tokens, 0, rows)),
+            F.pad(self.token_lengths, (0, rows)),
+        )
 
 
 def objective(

@@ -29,6 +29,7 @@ from asr_recipe.train.config import TrainingSettings
 from asr_recipe.train.monitor import Monitor
 from asr_recipe.train.objective import Inputs
 from asr_recipe.train.schedule import Position
+from asr_recipe.train.speed import compiling_pays
 from asr_recipe.train.start import freeze
 from asr_recipe.train.step import TrainStep
 from asr_recipe.train.validation import validate
@@ -55,12 +56,16 @@ class Trainer:
         """`model` is the checkpoint's, if there is one. `dev_batches` gives this process's share."""
         self.settings, self.config, self.model, self.data = settings, settings.train, model, data
         self.dev_batches, self.exp_dir, self.identity, self.world = dev_batches, exp_dir, identity, world
+        for name in "graphs", "kernels":
+            require(world.device.type == "cuda" or not getattr(self.config, name), f"train.{name}=true needs a GPU")
         freeze(model.model, settings.finetune.freeze)
-        self.train_step = TrainStep(model.model, settings.loss, self.config, world)
+        self.progress = replace(checkpoint.progress) if checkpoint else Progress(compiled=self._compiling_pays())
+        compiled = self.progress.compiled if self.config.compile is None else self.config.compile
+        self.train_step = TrainStep(model.model, settings.loss, self.config, world, compiled)
         self.mean = RunningMean(self.train_step.flat, exp_dir, writes=world.leads)
         self.augmenter = Augmenter(settings.augment, model.sample_rate, world.device, settings.loss.views)
-        self.progress = replace(checkpoint.progress) if checkpoint else Progress()
         self.plan = self._plan_batches()
+        self.train_step.prepare(self.plan.shapes())
         if checkpoint:
             stored = checkpoint.tensors()
             for name, value in self._state().items():
@@ -120,6 +125,14 @@ class Trainer:
         self.mean.update(progress)
         monitor.add(sums, sum(seconds))
         return values.lr
+
+    def _compiling_pays(self) -> bool:
+        config, model = self.config, self.model.model
+        step_seconds = min(config.step_seconds, self.data.epoch_seconds)
+        seconds = config.max_steps * step_seconds if config.max_steps else config.epochs * self.data.epoch_seconds
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        share = seconds * self.settings.loss.views / self.world.size
+        return compiling_pays(model.config, parameters, share, self.world.device)
 
     def _plan_batches(self) -> BatchPlan:
         """Choose the batch size, and carry the place in the data over if it differs from the checkpoint's."""

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,12 @@ log = logging.getLogger(__name__)
 
 SHARD_WINDOW = 4  # this many shards are shuffled together, so reads stay within a few files at a time
 BATCHES_PER_BUCKET = 2  # with fewer, an utterance would meet the same others in every epoch
+
+
+class Shape(NamedTuple):
+    utterances: int
+    frames: int
+    tokens: int
 
 
 @dataclass
@@ -118,14 +125,14 @@ class BatchPlan:
         self._order = np.zeros(0, int)
         self._drawn: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
-    def shapes(self) -> list[tuple[int, int, int]]:
-        """(utterances, frames, tokens) for each kind of batch; every batch fits inside one of them."""
+    def shapes(self) -> list[Shape]:
+        """One for each kind of batch; every batch fits inside one of them."""
         return [
-            (-(-(lane.rows + lane.noise_rows) // lane.batches), lane.frames, max(lane.tokens, 1))
+            Shape(-(-(lane.rows + lane.noise_rows) // lane.batches), lane.frames, max(lane.tokens, 1))
             for lane in self._lanes
         ]
 
-    def worst_shapes(self) -> list[tuple[int, int, int]]:
+    def worst_shapes(self) -> list[Shape]:
         """The few shapes that need the most memory: for frames, for attention, for tokens and for the lattice."""
         shapes = self.shapes()
         rows, frames, tokens = np.array(shapes, float).T
