@@ -34,10 +34,11 @@ def corrected(x: Tensor, correction: Callable[..., Tensor], *settings: Tensor) -
 
 def balance(grad: Tensor, x: Tensor, valid: Tensor, limits: Tensor, strength: Tensor) -> Tensor:
     """Push each channel's fraction of positive values and mean magnitude into `limits` (low, high, low, high)."""
-    rows, _, count = _valid_rows(x, valid)
-    mean, square = rows.sum(0) / count, rows.square().sum(0) / count
-    variance = (square - mean.square()).clamp(min=TINY)
-    deviation, square = variance.sqrt(), square.clamp(min=TINY)
+    rows, weight, count = _valid_rows(x, valid)
+    mean = rows.sum(0) / count
+    # From the raw moments, a nearly constant channel's variance would be rounding noise, and its gradient enormous.
+    variance = (torch.addcmul(rows, weight, mean, value=-1).square_().sum(0) / count).clamp(min=TINY)
+    deviation, square = variance.sqrt(), variance + mean.square()
     # The limits are turned into mean / deviation and RMS, as they would be for a Gaussian.
     ratio_limits = 0.8139535143 * 0.5 * ((2 * limits[:2] + 1e-10) / (2 - 2 * limits[:2] + 1e-10)).log()
     ratio_side, rms_side = _side(mean / deviation, ratio_limits), _side(square.sqrt(), 1.25331413732 * limits[2:])

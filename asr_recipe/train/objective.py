@@ -1,11 +1,12 @@
 """The training forward pass: one batch to its loss. It compiles whole and never reads a device value."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from asr_recipe.compiling import region
 from asr_recipe.data.feeding.plan import Shape
 from asr_recipe.features import NUM_BINS, length_mask
 from asr_recipe.loss.training import DurationHead, LossConfig, consistency_loss, ctc_loss, transducer_losses
@@ -13,6 +14,9 @@ from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.model.attention_decoder import LABEL_SMOOTHING
 from asr_recipe.model.regulariser import Regulariser
 from asr_recipe.model.streaming import Chunking
+
+# On a CPU, compiling the losses costs more than it saves.
+_COMPILED = {function: region(function) for function in (transducer_losses, ctc_loss)}
 
 
 class Inputs(NamedTuple):
@@ -58,11 +62,14 @@ def objective(
     loss, sums = torch.zeros_like(warmth), {"frames": frame_lengths.sum()}
     left_out = torch.zeros_like(frame_lengths, dtype=torch.bool)
 
+    def fastest(function: Any) -> Any:
+        return _COMPILED[function] if frames.is_cuda and config.backend != "k2" else function
+
     if model.config.transducer:
-        valid = length_mask(token_lengths + 1, tokens.shape[1] + 1)
+        valid = length_mask(token_lengths + (frame_lengths > 0), tokens.shape[1] + 1)
         predicted = model.predictor(model.predictor.with_start(tokens), regulariser.over(valid))
         joiner, durations = model.joiner, model.config.durations
-        simple, pruned, usable = transducer_losses(
+        simple, pruned, usable = fastest(transducer_losses)(
             config,
             model.simple_am(frames),
             model.simple_lm(predicted),
@@ -82,7 +89,7 @@ def objective(
 
     if model.config.ctc:
         log_probs = model.ctc_log_probs(frames, regulariser)
-        ctc, usable = ctc_loss(log_probs, tokens, frame_lengths, token_lengths, config.backend)
+        ctc, usable = fastest(ctc_loss)(log_probs, tokens, frame_lengths, token_lengths, config.backend)
         sums["ctc"], left_out = ctc.sum(), left_out | ~usable
         loss = loss + config.ctc_weight * sums["ctc"]
         if views == 2:

@@ -33,7 +33,7 @@ class World:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place, over all processes."""
-        if self.size > 1:
+        if dist.is_initialized():
             with self.peers_needed():
                 dist.all_reduce(tensor)
         return tensor
@@ -79,7 +79,7 @@ def joined(device_name: str, timeout_seconds: float) -> Iterator[World]:
     world = World(device, variable("RANK", 0), variable("WORLD_SIZE", 1), local_size)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if world.size == 1:
+    if not dist.is_torchelastic_launched() and world.size == 1:
         yield world
         return
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

@@ -151,7 +151,6 @@ def custom_ops_obey_the_tape(monkeypatch):
         return note(tape, operation, types, args, kwargs)
 
     monkeypatch.setattr(Tape, "__torch_dispatch__", look_inside)
-    monkeypatch.setattr(Tape, "ignore_compile_internals", classmethod(lambda _: True))  # let compiled code run on it
 
 
 @pytest.mark.parametrize("family", ["constrained", "durations"])

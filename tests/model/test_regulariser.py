@@ -76,3 +76,10 @@ def test_the_score_penalty_equals_icefalls_whatever_the_padding(stored, padding)
     penalty = 1e-4 * (torch.arange(6 + padding) < 6).expand(2, -1)
     actual = torch.autograd.grad(_Penalised.apply(x.requires_grad_(), penalty), x, grad)[0]
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
+
+
+def test_a_nearly_constant_channel_gets_a_correction_of_the_usual_size():
+    torch.manual_seed(0)
+    x, grad, valid = 0.3 + 3e-5 * torch.randn(200, 50), torch.ones(200, 50), torch.ones(200, 1, dtype=torch.bool)
+    correction = gradients.balance(grad, x, valid, t([0.1, 0.9, 0.2, 10]), t(0.04)) - grad
+    torch.testing.assert_close(correction.square().mean(0).sqrt(), torch.full((50,), 0.04), atol=1e-3, rtol=0)
