@@ -41,6 +41,9 @@ class Choices:
             if not self.config.finetune.model:
                 normalised = [self.config.text.normalise(text) for text in texts()]
                 settings = for_model_size(hours, on_gpu) | for_vocabulary(hours, normalised) | settings
+                if not self.config.model.durations:
+                    # One token a frame, as the searches have it. Otherwise repeated words are often run together.
+                    settings["loss.rnnt_type"] = "modified"
             self._choose(f"For {hours:.3g} h of speech on a {'GPU' if on_gpu else 'CPU'}", settings)
 
     def store(self) -> None:
@@ -101,7 +104,7 @@ def for_vocabulary(hours: float, texts: list[str]) -> dict[str, Any]:
 
 def for_run_length(hours: float, on_gpu: bool) -> dict[str, Any]:
     step_seconds = min(4000, 100 * hours**0.55) if on_gpu else min(100, 30 * hours**0.25)
-    epochs = 30 if on_gpu else max(3, min(20, round(70 / hours)))
+    epochs = 30 if on_gpu else max(3, min(20, round(65 / hours)))
     settings: dict[str, Any] = {"train.step_seconds": max(20, round(step_seconds)), "train.epochs": epochs}
     if 3 * hours * epochs < 1000:  # in a short run, icefall's SpecAugment costs more than it gives
         settings |= {"augment.time_warp": 0, "augment.frequency_mask_width": 12, "augment.time_mask_fraction": 0.05}
