@@ -103,7 +103,7 @@ def for_vocabulary(hours: float, texts: list[str]) -> dict[str, Any]:
 
 
 def for_run_length(hours: float, on_gpu: bool) -> dict[str, Any]:
-    step_seconds = min(4000, 100 * hours**0.55) if on_gpu else min(100, 30 * hours**0.25)
+    step_seconds = min(4000, 100 * hours**0.55) if on_gpu else min(80, 30 * hours**0.25)
     epochs = 30 if on_gpu else max(3, min(20, round(65 / hours)))
     settings: dict[str, Any] = {"train.step_seconds": max(20, round(step_seconds)), "train.epochs": epochs}
     if 3 * hours * epochs < 1000:  # in a short run, icefall's SpecAugment costs more than it gives

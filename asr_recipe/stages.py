@@ -25,7 +25,6 @@ from asr_recipe.evaluate.test_sets import decode_share, results_table, score_set
 from asr_recipe.files import content_key, key_of, read_json, remove, write_json, write_text
 from asr_recipe.model.folder import WEIGHTS, ModelFolder
 from asr_recipe.model.streaming import Chunking
-from asr_recipe.model.zipformer import Zipformer
 from asr_recipe.recognizer import Recognizer
 from asr_recipe.text.tokenizer import Tokenizer
 from asr_recipe.train.average import averaged_model
@@ -107,7 +106,7 @@ class Recipe:
         features, tokenizer, config = self.features, self.tokenizer, self.config
 
         def fits(feature_frames: Any, tokens: Any) -> Any:
-            frames = Zipformer.output_frames(feature_frames)
+            frames = config.model.encoder.output_frames(feature_frames)
             return (frames > 0) & (tokens <= (config.loss.max_tokens(frames) if config.model.transducer else frames))
 
         return TrainingSet(self.corpus, features, tokenizer, config.data, config.augment, self.work, fits)

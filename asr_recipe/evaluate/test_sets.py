@@ -17,7 +17,6 @@ from asr_recipe.evaluate.scoring import score
 from asr_recipe.files import write_text
 from asr_recipe.model.config import ModelConfig
 from asr_recipe.model.streaming import Chunking
-from asr_recipe.model.zipformer import check_chunking
 from asr_recipe.progress import progress
 from asr_recipe.recognizer import Recognizer
 from asr_recipe.search.options import METHODS, method_obstacle
@@ -61,7 +60,7 @@ class DecodeConfig:
             "decode.hotwords and decode.lm need a beam search, such as ctc_beam, in decode.methods",
         )
         for i, pair in enumerate(self.chunks if model.causal else []):
-            check_chunking(model.encoder, Chunking(*pair), streaming=i == 0)
+            model.encoder.check_chunking(Chunking(*pair), streaming=i == 0)
 
     def runs(self, model: ModelConfig) -> dict[str, dict[str, Any]]:
         """The options of `Recognizer.transcribe` for each name in results.json."""

@@ -44,6 +44,9 @@ class AsrModel(nn.Module):
         if config.attention_decoder:
             self.attention_decoder = AttentionDecoder(config, self.encoder.dim)
 
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
     def set_feature_statistics(self, mean: Tensor, deviation: Tensor) -> None:
         self.feature_mean.copy_(mean)
         # Never amplify: bins that are nearly constant in training, as in upsampled audio, may not be so later.

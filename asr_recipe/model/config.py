@@ -1,9 +1,11 @@
 """The architecture of a model. The defaults are Zipformer-M."""
 
+import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asr_recipe.errors import require, require_positive
+from asr_recipe.model.streaming import Chunking
 
 
 class StackShape(NamedTuple):
@@ -60,6 +62,26 @@ class ZipformerConfig:
     def stacks(self) -> list[StackShape]:
         columns = [getattr(self, name) for name in _PER_STACK]
         return [StackShape(*(column[i % len(column)] for column in columns)) for i in range(len(self.factors))]
+
+    def kinds_of_layer(self) -> int:
+        """Each is compiled apart."""
+        return len({shape._replace(factor=0, layers=0, unmasked_dim=0) for shape in self.stacks()})
+
+    @staticmethod
+    def output_frames(feature_frames: Any) -> Any:
+        """For an int, an array or a tensor; at most 0 for fewer than 9 feature frames."""
+        return (feature_frames - 5) // 4
+
+    def check_chunking(self, chunking: Chunking, streaming: bool = False) -> None:
+        size, left, unit = chunking.size, chunking.left_context, math.lcm(2, *self.factors)
+        require(
+            size > 0 and size % unit == 0, f"chunk size {size} must be a positive multiple of {unit} for this model"
+        )
+        require(
+            not streaming or (left > 0 and left % size == 0),
+            f"left context {left} must be a positive multiple of chunk size {size}",
+        )
+        require(left > 0 or left == -1, f"left context {left} must be above 0, or -1 for unlimited")
 
 
 _PER_STACK = (

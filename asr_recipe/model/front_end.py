@@ -35,7 +35,11 @@ class FrontEnd(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         x = features[..., None]
         # These convolutions stay outside the compiled regions, which fail on sizes such as (T - 3) // 2.
-        for conv, max_magnitude, gradient_scale in (self.conv1, 1.0, 0.2), (self.conv2, 4.0, 1.0), (self.conv3, 4.0, 1.0):
+        for conv, max_magnitude, gradient_scale in (
+            (self.conv1, 1.0, 0.2),
+            (self.conv2, 4.0, 1.0),
+            (self.conv3, 4.0, 1.0),
+        ):
             x = conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous()
             lengths = (lengths - 3 + conv.stride[0]).clamp(min=0) // conv.stride[0]
             valid = length_mask(lengths, x.shape[1])

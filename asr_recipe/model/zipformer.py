@@ -1,8 +1,5 @@
 """The Zipformer encoder (Yao et al., arXiv:2310.11230): 100 Hz features to 25 Hz frames."""
 
-import math
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,6 +16,7 @@ from asr_recipe.model.streaming import Caches, Chunking, State
 
 class Zipformer(nn.Module):
     frame_seconds = 0.04
+    output_frames = staticmethod(ZipformerConfig.output_frames)
 
     def __init__(self, config: ZipformerConfig, causal: bool) -> None:
         super().__init__()
@@ -61,11 +59,6 @@ class Zipformer(nn.Module):
         return self.downsample(widest, lengths)
 
     @staticmethod
-    def output_frames(feature_frames: Any) -> Any:
-        """For an int, an array or a tensor; at most 0 for fewer than 9 feature frames."""
-        return (feature_frames - 5) // 4
-
-    @staticmethod
     def window(chunking: Chunking) -> tuple[int, int]:
         """The feature frames that a streaming step reads, and how far it moves on."""
         return 2 * chunking.size + 13, 2 * chunking.size
@@ -86,12 +79,4 @@ class Zipformer(nn.Module):
 
     def check_chunking(self, chunking: Chunking, streaming: bool = False) -> None:
         require(self.causal, "this model is not causal, so it cannot stream; train one with model.causal=true")
-        check_chunking(self.config, chunking, streaming)
-
-
-def check_chunking(config: ZipformerConfig, chunking: Chunking, streaming: bool = False) -> None:
-    size, left, unit = chunking.size, chunking.left_context, math.lcm(2, *config.factors)
-    require(size > 0 and size % unit == 0, f"chunk size {size} must be a positive multiple of {unit} for this model")
-    if streaming:
-        require(left > 0 and left % size == 0, f"left context {left} must be a positive multiple of chunk size {size}")
-    require(left > 0 or left == -1, f"left context {left} must be above 0, or -1 for unlimited")
+        self.config.check_chunking(chunking, streaming)

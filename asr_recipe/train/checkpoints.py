@@ -30,7 +30,7 @@ class Progress:
     batches_per_step: int = 1
     averaged_steps: int = 0  # the steps that the running mean of the weights covers
     seconds: float = 0  # spent training
-    compiled: bool = False  # what train.compile=null chose at the start
+    compile_from: int | None = None  # the step that train.compile=null chose at the start
 
     @property
     def epochs(self) -> float:

@@ -8,7 +8,6 @@ from asr_recipe.errors import require, require_choice, require_positive
 from asr_recipe.loss.training import LossConfig
 from asr_recipe.model.config import ModelConfig
 from asr_recipe.model.streaming import Chunking
-from asr_recipe.model.zipformer import check_chunking
 from asr_recipe.train.schedule import ScheduleConfig
 
 
@@ -92,4 +91,4 @@ class TrainingSettings:
         )
         if self.model.causal:
             for chunking in filter(None, self.train.chunkings()):
-                check_chunking(self.model.encoder, chunking)
+                self.model.encoder.check_chunking(chunking)

@@ -5,6 +5,8 @@ import torch
 from asr_recipe.model.config import ModelConfig
 
 SMALL_MODEL = 2_000_000  # parameters; below this, uncompiled casts to bfloat16 cost a CPU more than they save
+SAVED_BY_COMPILING = 0.4  # of a step's time
+TRIAL_SECONDS = 30  # a run starts uncompiled, so that a quick trial or a mistake does not wait for the compiler
 
 
 def choose_precision(name: str, device: torch.device, parameters: int, compiled: bool) -> torch.dtype:
@@ -16,11 +18,13 @@ def choose_precision(name: str, device: torch.device, parameters: int, compiled:
     return torch.bfloat16 if gains else torch.float32
 
 
-def compiling_pays(model: ModelConfig, parameters: int, audio_seconds: float, device: torch.device) -> bool:
-    """For one process's share of a whole plan. The constants are seconds of one core: see docs/performance.md."""
+def first_compiled_step(
+    model: ModelConfig, parameters: int, steps: float, step_seconds: float, device: torch.device
+) -> int | None:
+    """None if a plan of so many steps, each with `step_seconds` of audio for this process, would not repay it."""
     if device.type != "cpu":
-        return False  # until the compiled step has passed `pytest -m gpu`
-    kinds_of_layer = {shape._replace(factor=0, layers=0, unmasked_dim=0) for shape in model.encoder.stacks()}
-    compiling = 80 + 100 * len(kinds_of_layer)
-    training = audio_seconds * (0.005 + 2.5e-9 * parameters) / torch.get_num_threads() ** 0.5
-    return compiling < 0.4 * training
+        return None  # until the compiled step has passed `pytest -m gpu`
+    # Rough seconds on one core.
+    compiling = 80 + 100 * model.encoder.kinds_of_layer()
+    step = step_seconds * (0.005 + 2.5e-9 * parameters) / torch.get_num_threads() ** 0.5
+    return int(TRIAL_SECONDS / step) if compiling < SAVED_BY_COMPILING * steps * step else None

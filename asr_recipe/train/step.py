@@ -2,6 +2,7 @@
 
 import logging
 import random
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
@@ -43,7 +44,7 @@ class TrainStep:
     def __init__(
         self, model: AsrModel, loss: LossConfig, config: TrainConfig, world: World, compiled: bool = False
     ) -> None:
-        """Call `prepare` before the first step."""
+        """A `compiled` step runs plainly until `prepare` is called. With `config.graphs`, that must come first."""
         self.model, self.loss, self.config, self.world = model.to(world.device), loss, config, world
         if world.device.type == "cpu":
             tune_for_training()
@@ -106,7 +107,8 @@ class TrainStep:
             self._rehearse(rehearsed if self.config.graphs else [])
 
     def _rehearse(self, shapes: list[Shape]) -> None:
-        with self._regions(learn=True):
+        with self._regions(learn=True), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="torch._inductor")  # its own deprecations
             for shape in shapes:
                 for constrain in True, False:
                     self._accumulate(Inputs.random(shape, self.loss, self.world.device), self._chunkings[0], constrain)
@@ -139,4 +141,4 @@ class TrainStep:
         return self.optimiser.state() | {"loss_scale": self.loss_scale}
 
     def _regions(self, learn: bool) -> Any:
-        return compiled_regions(learn) if self.compiled else nullcontext()
+        return compiled_regions(learn) if self.compiled and self._shapes else nullcontext()

@@ -29,7 +29,7 @@ from asr_recipe.train.config import TrainingSettings
 from asr_recipe.train.monitor import Monitor
 from asr_recipe.train.objective import Inputs
 from asr_recipe.train.schedule import Position
-from asr_recipe.train.speed import compiling_pays
+from asr_recipe.train.speed import first_compiled_step
 from asr_recipe.train.start import freeze
 from asr_recipe.train.step import TrainStep
 from asr_recipe.train.validation import validate
@@ -59,13 +59,13 @@ class Trainer:
         for name in "graphs", "kernels":
             require(world.device.type == "cuda" or not getattr(self.config, name), f"train.{name}=true needs a GPU")
         freeze(model.model, settings.finetune.freeze)
-        self.progress = replace(checkpoint.progress) if checkpoint else Progress(compiled=self._compiling_pays())
-        compiled = self.progress.compiled if self.config.compile is None else self.config.compile
-        self.train_step = TrainStep(model.model, settings.loss, self.config, world, compiled)
+        self.progress = replace(checkpoint.progress) if checkpoint else Progress(compile_from=self._choose_compiling())
+        compile_from = {None: self.progress.compile_from, True: 0, False: None}[self.config.compile]
+        self._prepare_at = max(compile_from or 0, self.progress.step)
+        self.train_step = TrainStep(model.model, settings.loss, self.config, world, compile_from is not None)
         self.mean = RunningMean(self.train_step.flat, exp_dir, writes=world.leads)
         self.augmenter = Augmenter(settings.augment, model.sample_rate, world.device, settings.loss.views)
         self.plan = self._plan_batches()
-        self.train_step.prepare(self.plan.shapes())
         if checkpoint:
             stored = checkpoint.tensors()
             for name, value in self._state().items():
@@ -100,6 +100,8 @@ class Trainer:
 
     def _step(self, batches: Iterator[Batch], monitor: Monitor) -> float:
         progress = self.progress
+        if progress.step == self._prepare_at:
+            self.train_step.prepare(self.plan.shapes())
         after = progress.batches + progress.batches_per_step
         seconds_per_batch = self.data.epoch_seconds / progress.batches_per_epoch
         position = Position(
@@ -126,13 +128,12 @@ class Trainer:
         monitor.add(sums, sum(seconds))
         return values.lr
 
-    def _compiling_pays(self) -> bool:
+    def _choose_compiling(self) -> int | None:
         config, model = self.config, self.model.model
         step_seconds = min(config.step_seconds, self.data.epoch_seconds)
-        seconds = config.max_steps * step_seconds if config.max_steps else config.epochs * self.data.epoch_seconds
-        parameters = sum(parameter.numel() for parameter in model.parameters())
-        share = seconds * self.settings.loss.views / self.world.size
-        return compiling_pays(model.config, parameters, share, self.world.device)
+        steps = config.max_steps or config.epochs * self.data.epoch_seconds / step_seconds
+        share = step_seconds * self.settings.loss.views / self.world.size
+        return first_compiled_step(model.config, model.parameter_count(), steps, share, self.world.device)
 
     def _plan_batches(self) -> BatchPlan:
         """Choose the batch size, and carry the place in the data over if it differs from the checkpoint's."""
@@ -153,9 +154,8 @@ class Trainer:
         progress.batches = round(progress.epochs * plan.batches_per_epoch)
         progress.batches_per_epoch, progress.batches_per_step = plan.batches_per_epoch, accumulate * size
         progress.planned_steps = progress.steps_for(config.epochs, config.max_steps)
-        parameters = sum(parameter.numel() for parameter in self.model.model.parameters())
         log.info(
-            f"Training {parameters:,} parameters on {size} x {self.world.device.type} in "
+            f"Training {self.model.model.parameter_count():,} parameters on {size} x {self.world.device.type} in "
             f"{str(self.train_step.precision).removeprefix('torch.')}: {progress.planned_steps} steps, each of "
             f"{accumulate * size} batch(es) of at most {share / accumulate:.0f} s; "
             f"an epoch is {self.data.epoch_seconds / 3600:.2f} h"

@@ -10,7 +10,7 @@ from asr_recipe.errors import UserError
 from asr_recipe.model.config import ModelConfig
 from asr_recipe.model.regulariser import Regulariser
 from asr_recipe.train.objective import Inputs, objective
-from asr_recipe.train.speed import compiling_pays
+from asr_recipe.train.speed import first_compiled_step
 from tests.train.small import LOSS, ONE, VALUES, NoDropping, batch, small_model, train_step
 
 SHAPES = [Shape(3, 61, 5), Shape(5, 40, 7), Shape(2, 135, 9)]
@@ -99,8 +99,9 @@ def test_a_machine_without_a_compiler_trains_plainly_unless_told_to_compile(monk
         train_step(small_model(), compiled=True, compile=True).prepare(SHAPES)
 
 
-def test_only_a_long_plan_is_compiled():
-    def pays(hours, device="cpu"):
-        return compiling_pays(ModelConfig(), 65_000_000, 3600 * hours, torch.device(device))
+def test_only_a_long_plan_is_compiled_and_not_from_its_first_step():
+    def start(steps, device="cpu"):
+        return first_compiled_step(ModelConfig(), 1_000_000, steps, 25, torch.device(device))
 
-    assert (pays(0.1), pays(10), pays(1000, "cuda")) == (False, True, False)
+    assert start(1000) is None and start(10**6, "cuda") is None
+    assert 20 < start(10**5) < 1000

@@ -149,7 +149,7 @@ class BatchReader(Dataset):
         if kind == 2 and self.noise:
             item = int(rng.integers(len(self.noise)))
             # A third of MUSAN is speech, which the model must not learn to pass over.
-            clip = None if "speech" in self.noise.name(item) else self._noise_clip(item, failures)
+            clip = None if self.noise.name(item).startswith("noise-speech-") else self._noise_clip(item, failures)
             filler = filler if clip is None else clip
         if self.stored:
             return np.maximum(filler + np.float32(2 * np.log(gain)), self._silence_and_hiss[0][0])
