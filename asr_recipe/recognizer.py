@@ -40,7 +40,7 @@ class Recognizer:
         self.tokenizer, self.sample_rate = folder.tokenizer, folder.sample_rate
         self.device = next(self.model.parameters()).device
         self.fbank = Fbank(self.sample_rate).to(self.device)
-        self._engine = fast_engine(self.model, self.device) if fast else Engine()
+        self._engine = fast_engine(self.device) if fast else Engine()
 
     @classmethod
     def load(cls, folder: str | Path, device: str | torch.device | None = None, fast: bool = False) -> "Recognizer":
@@ -93,7 +93,7 @@ class Recognizer:
         """Open a stream of a causal model. With `endpointing`, `pause` seconds without a token close a segment."""
         require(pause > 0, f"pause={pause} must be above 0 seconds")
         settings = DecodeOptions.of(method, options | {"chunk_size": chunk_size, "left_context": left_context})
-        return Stream(self._decoder(settings, streaming=True), self.fbank, endpointing, pause)
+        return Stream(Decoder(self.model, self.tokenizer, settings, self._engine), self.fbank, endpointing, pause)
 
     def advance(self, streams: Iterable[Stream]) -> list[Result]:
         """Decode what `feed` and `close` have queued on the streams, in batches, and return each one's result."""
@@ -131,10 +131,9 @@ class Recognizer:
         )
         return result
 
-    def _decoder(self, options: DecodeOptions, streaming: bool = False) -> Decoder:
+    def _decoder(self, options: DecodeOptions) -> Decoder:
         """A plain call shares nothing, so it sees the weights as they are now, and need not wait for other threads."""
-        engine = self._engine if streaming or self._engine.fast else None
-        return Decoder(self.model, self.tokenizer, options, engine, streaming)
+        return Decoder(self.model, self.tokenizer, options, self._engine if self._engine.fast else None)
 
     def _transcribed(
         self, inputs: Iterable[Audio], channel: int | None, decoder: Decoder

@@ -66,6 +66,7 @@ def main() -> None:
         lm, hotwords = Path(scratch, "4gram.arpa"), sorted(listed)
         train_ngram(training, recognizer.tokenizer, 4, lm)
         extras = {"": {}, " 8": {"beam": 8}, " + lm": {"lm": lm}, " + hotwords": {"hotwords": hotwords}}
+        extras[" + hotwords, 0.7"] = {"hotwords": hotwords, "hotword_weight": 0.7}
         extras[" + both"] = {"lm": lm, "hotwords": hotwords}
         for head in ["", "ctc_"] if recognizer.model.config.ctc else [""]:
             report[f"{head}greedy"] = rates(texts, clips, method=f"{head}greedy")
@@ -74,7 +75,7 @@ def main() -> None:
     whole = np.concatenate([part for clip in clips for part in (clip, np.zeros(rate, np.float32))])
     report["greedy, joined"] = rates([" ".join(texts)], [whole])
     for name, figures in report.items():
-        print(f"{name:22}", *(f"{key} {value:5.1f} " for key, value in figures.items()))
+        print(f"{name:24}", *(f"{key} {value:5.1f} " for key, value in figures.items()))
     print(json.dumps({"hotwords": len(listed), "runs": report}))
 
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from asr_recipe.features import PADDING, Fbank, length_mask
 from asr_recipe.graphs import Graphed
 from asr_recipe.inference.decoder import TAIL_FRAMES
-from asr_recipe.inference.engine import Engine, precision
+from asr_recipe.inference.engine import Engine
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.model.streaming import Chunking, State
 from asr_recipe.search.base import padded, rounded_up
-from asr_recipe.search.restarts import no_levels, restarts
+from asr_recipe.search.restarts import BANDS, PAUSE_FRAMES, restarts
 
 INITIAL, SCRATCH = 0, 1  # the rows of a `StateTable` that no stream owns
 
@@ -92,8 +92,9 @@ class ChunkEncoder:
     def __init__(self, model: AsrModel, fbank: Fbank, chunking: Chunking, engine: Engine) -> None:
         state = model.encoder.initial_state(1, chunking)
         state = {name: value.to(engine.dtype) if value.is_floating_point() else value for name, value in state.items()}
-        self.states, self._fbank, self._fast = StateTable(state | no_levels(fbank.taper)), fbank, engine.fast
-        self._step = partial(_step, model, chunking, engine.dtype)
+        state["levels"] = fbank.taper.new_zeros(1, PAUSE_FRAMES, BANDS)
+        self.states, self._fbank, self._fast = StateTable(state), fbank, engine.fast
+        self._step = partial(_step, model, chunking, engine.encoding)
         self._bound_to: State | None = None
 
     def __call__(self, windows: list[Windows]) -> tuple[Tensor, Tensor]:
@@ -113,10 +114,10 @@ class ChunkEncoder:
 
 
 def _step(
-    model: AsrModel, chunking: Chunking, dtype: torch.dtype, tensors: State, features: Tensor, rows: Tensor
+    model: AsrModel, chunking: Chunking, encoding: Callable, tensors: State, features: Tensor, rows: Tensor
 ) -> tuple[Tensor, Tensor]:
     state = read_rows(tensors, rows)
-    with precision(features.device, dtype):
+    with encoding(features.device):
         frames, _ = model.encode(features, torch.full_like(rows[0], features.shape[1]), chunking, state)
     marks = restarts(features, frames.shape[1], state)
     write_rows(tensors, rows, state)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, PADDING
-from asr_recipe.inference.engine import Engine, precision
+from asr_recipe.inference.engine import Engine
 from asr_recipe.inference.result import Result, Span
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.search.base import Hypothesis
@@ -29,15 +29,10 @@ class Decoder:
     """A model with its options checked and its search built."""
 
     def __init__(
-        self,
-        model: AsrModel,
-        tokenizer: Tokenizer,
-        options: DecodeOptions,
-        engine: Engine | None = None,
-        streaming: bool = False,
+        self, model: AsrModel, tokenizer: Tokenizer, options: DecodeOptions, engine: Engine | None = None
     ) -> None:
         self.model, self.tokenizer, self.options, self.engine = model, tokenizer, options, engine or Engine()
-        self.chunking = options.chunking(model, streaming)
+        self.chunking = options.chunking(model)
         self.device, self.frame_seconds = next(model.parameters()).device, model.encoder.frame_seconds
         with torch.autocast(self.device.type, enabled=False):  # a caller's autocast is for the encoder alone
             search = options.search(model, tokenizer, self.engine.shared)
@@ -53,21 +48,16 @@ class Decoder:
     @torch.inference_mode()
     def decode(self, features: Sequence[Tensor], starts: Sequence[int], ends: Sequence[float]) -> list[Result]:
         """Utterances [T, 80], with the encoder frame at which each starts and the second at which it ends."""
-        results: dict[int, Result] = {}
+        search, encoder, results = self.search, self.model.encoder, {}
         for rows in batches([len(row) for row in features], self.search_seconds * FRAMES_PER_SECOND):
+            empty, offsets = [[Hypothesis()] * search.width] * len(rows), [starts[i] for i in rows]
             with self.engine.lock:
                 frames, counts, marks = self.encode([features[i] for i in rows])
-                empty = [[Hypothesis()] * self.search.width] * len(rows)
-                state, hypotheses = self.search.advance(
-                    self.search.start(len(rows)), empty, frames, counts, [starts[i] for i in rows], marks
-                )
-            scores = self.search.scores(state, final=True)
+                state, hypotheses = search.advance(search.start(len(rows)), empty, frames, counts, offsets, marks)
+            scores = search.scores(state, final=True)
             if self.rescores:
-                heard = [
-                    row[: max(self.model.encoder.output_frames(len(features[i])), 0)] for i, row in zip(rows, frames)
-                ]
-                each = zip(heard, [starts[i] for i in rows], hypotheses, scores)
-                scores = scores + torch.stack([self.second_pass(*utterance) for utterance in each])
+                heard = [row[: max(encoder.output_frames(len(features[i])), 0)] for i, row in zip(rows, frames)]
+                scores = scores + torch.stack(list(map(self.second_pass, heard, offsets, hypotheses, scores)))
             for i, row, row_scores in zip(rows, hypotheses, scores.tolist()):
                 results[i] = self.result(row, row_scores, ends[i])
         return [results[i] for i in range(len(features))]
@@ -90,7 +80,7 @@ class Decoder:
             # Unlike pad_sequence, this is not one copy for each row.
             inputs = torch.cat([part for row in features[rows] for part in (row, filler[len(row) : longest])])
             inputs = inputs.view(-1, longest, NUM_BINS).to(self.device, torch.float32)
-            with precision(self.device, self.engine.dtype):
+            with self.engine.encoding(self.device):
                 frames[rows, :count], _ = self.model.encode(inputs, on_device[rows], self.chunking)
             marks[rows, :count] = restarts(inputs, count)
         return frames, counts, marks

@@ -2,15 +2,16 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
 
+from asr_recipe.compiling import compiled_regions
 from asr_recipe.errors import require
-from asr_recipe.model.asr_model import AsrModel
 
 KEPT = 12  # parts, with their graphs, that the fast path holds on to while nothing uses them
 Part = TypeVar("Part")
@@ -19,8 +20,9 @@ Part = TypeVar("Part")
 class Engine:
     """With `fast`, the parts replay CUDA graphs. They read the weights in place, which must then stay as they are."""
 
-    def __init__(self, fast: bool = False, dtype: torch.dtype = torch.float32) -> None:
-        self.fast, self.dtype = fast, dtype  # of the encoder
+    def __init__(self, fast: bool = False, dtype: torch.dtype = torch.float32, compiles: bool = False) -> None:
+        self.fast, self.dtype = fast, dtype
+        self.encoding = partial(_encoding, dtype, compiles)  # the context to run the encoder in, given its device
         self.lock = threading.RLock()  # hold it to use a part
         self._parts: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._recent: deque[Any] = deque(maxlen=KEPT * fast)
@@ -36,15 +38,17 @@ class Engine:
             return part
 
 
-def fast_engine(model: AsrModel, device: torch.device) -> Engine:
-    """Also compiles the model's encoder, in place."""
+def fast_engine(device: torch.device) -> Engine:
     require(
         device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8,
         f"the fast path needs an NVIDIA GPU of compute capability 8 or more, such as an A100, and {device} is not one",
     )
-    return Engine(True, torch.bfloat16)
+    return Engine(True, torch.bfloat16, compiles=True)
 
 
-def precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:
-    """For the encoder. In float32, a caller's own autocast stands."""
-    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype, cache_enabled=False)
+@contextmanager
+def _encoding(dtype: torch.dtype, compiles: bool, device: torch.device) -> Iterator[None]:
+    """In float32, a caller's own autocast stands."""
+    precision = nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype, cache_enabled=False)
+    with precision, compiled_regions() if compiles else nullcontext():
+        yield

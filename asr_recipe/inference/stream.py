@@ -25,9 +25,9 @@ class Stream:
     """One speaker's audio. Make it with `Recognizer.stream`."""
 
     def __init__(self, decoder: Decoder, fbank: Fbank, endpointing: bool, pause: float) -> None:
-        model, chunking, search, engine = decoder.model, decoder.chunking, decoder.search, decoder.engine
+        model, search, engine = decoder.model, decoder.search, decoder.engine
+        encoder, start, chunking = model.encoder, search.start(1), decoder.options.chunking(model, streaming=True)
         assert chunking is not None
-        encoder, start = model.encoder, search.start(1)
         self.segments: list[Result] = []  # with endpointing, the text between pauses; an entry never changes
         self._decoder, self._endpointing, self._pause = decoder, endpointing, pause
         self._windows = Windows(fbank, *encoder.window(chunking), lambda n: encoder.output_frames(n) > 0)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from asr_recipe.compiling import compiled_regions
 from asr_recipe.features import length_mask
 from asr_recipe.graphs import Graphed
 from asr_recipe.model.heads import BLANK
@@ -79,9 +80,11 @@ class Search(ABC):
 
     def graphed(self) -> "Search":
         """This search with its step compiled, on a GPU, and each block of frames replayed as a CUDA graph."""
-        device, graphed = self.scorer.device, copy.copy(self)
-        one_frame = torch.compile(self._one_frame) if device.type == "cuda" else self._one_frame
-        graphed.graphs = Graphed(partial(self._block, one_frame), device)
+        block: Callable = partial(self._block, self._one_frame)
+        if self.scorer.device.type == "cuda":  # the context lets every kind of search have its own compilation
+            block = compiled_regions()(partial(self._block, torch.compile(self._one_frame)))
+        graphed = copy.copy(self)
+        graphed.graphs = Graphed(block, self.scorer.device)
         return graphed
 
     def advance(
@@ -133,7 +136,8 @@ class Search(ABC):
         """
         states, steps = [state], []
         with torch.autocast(frames.device.type, enabled=False):
-            for frame, restart in zip(self.scorer.project(frames.float()).unbind(1), restarts.unbind(1)):
+            # Time comes first, so that a frame's strides, which a compiled step depends on, are the same in any block.
+            for frame, restart in zip(self.scorer.project(frames.transpose(0, 1).float()), restarts.T.contiguous()):
                 state, taken = one_frame(state, frame, restart)
                 states.append(state)
                 steps += taken

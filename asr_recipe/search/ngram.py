@@ -13,10 +13,12 @@ import torch
 
 from asr_recipe.errors import UserError, require
 from asr_recipe.files import read_text, written_whole
+from asr_recipe.model.heads import BLANK
 from asr_recipe.search.automaton import END, ROOT, Automaton
 from asr_recipe.text.tokenizer import Tokenizer
 
 START = -1  # stands for <s>, which begins contexts and is never predicted
+UNSPOKEN = -2  # stands for the blank and for SRILM's -pau-, which a model over a whole vocabulary lists
 NEVER = -99 * math.log(10)  # ARPA's way to write the logarithm of 0
 NGrams = dict[tuple[int, ...], tuple[float, float]]  # tokens to natural log-probability and back-off weight
 
@@ -44,6 +46,7 @@ def train_ngram(texts: Iterable[str], tokenizer: Tokenizer, order: int, out: Pat
 def load_ngram(path: Path, tokenizer: Tokenizer, weight: float, token_bonus: float, device: torch.device) -> Automaton:
     """Each token weighs `weight` times its log-probability, plus the bonus. The last files read are remembered."""
     require(path.is_file(), f"{path}: no such language model file; `asr-recipe train-lm` makes one")
+    require(path.suffix != ".gz", f"{path}: the language model is compressed; unpack it with gunzip")
     return _compiled(
         path, (path.resolve(), path.stat().st_mtime_ns, path.stat().st_size), tokenizer, weight, token_bonus, device
     )
@@ -71,7 +74,7 @@ def _compiled(
     arcs = {
         (states[tokens[:-1]], tokens[-1]): (weight * log_prob + token_bonus * (tokens[-1] != END), state_after(tokens))
         for tokens, (log_prob, _) in ngrams.items()
-        if tokens[-1] != START
+        if tokens[-1] not in (START, UNSPOKEN)
     }
     backoffs = [(weight * ngrams.get(context, (0.0, 0.0))[1], state_after(context[1:])) for context in states]
     return Automaton.build(tokenizer.size, arcs, backoffs, states.get((START,), ROOT), device)
@@ -80,6 +83,7 @@ def _compiled(
 def read_arpa(path: Path, tokenizer: Tokenizer) -> NGrams:
     ids = {piece: i for i, piece in enumerate(tokenizer.pieces)}
     ids |= {"<s>": START, "</s>": END, "<unk>": tokenizer.unk_id, "<UNK>": tokenizer.unk_id}
+    ids |= {tokenizer.pieces[BLANK]: UNSPOKEN, "-pau-": UNSPOKEN}
     ngrams: NGrams = {}
     order = 0
     for number, line in enumerate(read_text(path).split("\n"), 1):

@@ -17,7 +17,7 @@ class Scorer:
         self.device, self.vocab_size = self.bias.device, len(self.bias)
 
     def project(self, frames: Tensor) -> Tensor:
-        """The part of the work that needs only the encoder's frames [B, T, dim]."""
+        """The part of the work that needs only the encoder's frames [..., dim]."""
         raise NotImplementedError
 
     def _log_probs(self, hidden: Tensor) -> Tensor:

@@ -34,13 +34,12 @@ class TdtGreedy(TransducerGreedy):
         scorer, context, score = self.scorer, state["context"].clone(), state["score"].clone()
         times, stays = state["ahead"].tolist(), [0] * len(lengths)
         runs: list[list[tuple[int, int, float]]] = [[] for _ in lengths]
-        pending = restarts.clone()  # a restart on a frame that a row skips takes effect at its next stop
-        numbers = torch.arange(frames.shape[1], device=scorer.device)
+        pending, numbers = restarts.clone(), torch.arange(frames.shape[1], device=scorer.device)
         with torch.autocast(frames.device.type, enabled=False):
             projected = scorer.project(frames.float())
             while active := [row for row, length in enumerate(lengths) if times[row] < length]:
                 rows, at = torch.tensor([active, [times[row] for row in active]], device=scorer.device)
-                due = pending[rows] & (numbers <= at[:, None])
+                due = pending[rows] & (numbers <= at[:, None])  # also the restarts on frames that were skipped
                 before = scorer.restarted(context[rows], due.any(1))
                 pending[rows] ^= due
                 scorer.evaluations += len(active)

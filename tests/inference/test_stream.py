@@ -98,6 +98,29 @@ def test_s2_a_long_pause_loses_nothing(tones, streamed, method, seconds, noise):
     assert recognizer.transcribe([samples], method)[0].text == "A B C A"
 
 
+def test_s2_with_a_real_model(trained, dev, monkeypatch):
+    """The first word after a pause is the one at risk, so these are only the starts of utterances."""
+    recognizer, clips = trained["xs_causal"], [samples[: 3 * 5120] for samples, _ in dev.values()][:24]
+    before = min((samples for samples, _ in dev.values()), key=len)[: 3 * 5120]
+    pause = 0.003 * np.random.default_rng(0).standard_normal(10 * 5120)
+    joined, start = [np.concatenate([before, pause, clip]) for clip in clips], (len(before) + len(pause)) // 640
+
+    def first_tokens(results, start):
+        return [next((token for token, t in zip(r.token_ids, r.token_frames) if t >= start), None) for r in results]
+
+    alone, after = first_tokens(recognizer.transcribe(clips), 0), first_tokens(recognizer.transcribe(joined), start)
+    streams = [recognizer.stream() for _ in range(3)]
+    for stream, samples in zip(streams, joined):
+        stream.feed(samples)
+        stream.close()
+    assert first_tokens(recognizer.advance(streams), start) == after[:3]
+    monkeypatch.setattr("asr_recipe.search.restarts.RISE", 100)
+    stale = first_tokens(recognizer.transcribe(joined), start)
+    assert after.count(None) <= alone.count(None)
+    right, right_if_stale = (sum(a == b for a, b in zip(tokens, alone)) for tokens in (after, stale))
+    assert right >= 0.75 * len(clips) > 2 * right_if_stale
+
+
 @pytest.mark.parametrize("method", ["greedy", "beam"])
 def test_s3_segments_add_up_to_the_text_without_endpointing(tones, streamed, method):
     recognizer, say = tones

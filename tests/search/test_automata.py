@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 PIECES = ["<blk>", "<sos/eos>", "<unk>", "▁", "A", "B", "C", "你", "好", "怠"]  # 怠 holds the byte of a no-break space
 ARPA = """A title, which the format allows
 \\data\\
-ngram 1=5
+ngram 1=7
 ngram 2=3
 ngram 3=1
 
@@ -24,6 +24,8 @@ ngram 3=1
 -0.4\tA\t-0.3
 -0.6\tB\t-0.2
 -1.5\t▁
+-1.2\t<blk>
+-99\t-pau-
 
 \\2-grams:
 -0.1\t<s> A\t-0.25
@@ -102,7 +104,7 @@ def test_an_arpa_model_backs_off_as_worked_by_hand(tmp_path, tokenizer, pieces, 
     [
         (ARPA.replace("\tB\t", "\tHELLO\t"), "line 11: 'HELLO' is not one of the model's pieces"),
         (ARPA.replace("-0.4", "-0,4"), "line 10: not a 1-gram"),
-        (ARPA.replace("<s> A B", "<s> A"), "line 20: not a 3-gram"),
+        (ARPA.replace("<s> A B", "<s> A"), "line 22: not a 3-gram"),
         (ARPA[:-8], "cut short"),
         ("A B C\n", "not an ARPA language model"),
     ],

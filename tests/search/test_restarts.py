@@ -5,7 +5,7 @@ import torch
 from asr_recipe.features import Fbank
 from asr_recipe.search.beam import TransducerBeam
 from asr_recipe.search.greedy import TransducerGreedy
-from asr_recipe.search.restarts import no_levels, restarts
+from asr_recipe.search.restarts import BANDS, PAUSE_FRAMES, restarts
 from asr_recipe.search.scorers import TdtScorer, TransducerScorer
 from asr_recipe.search.tdt import TdtGreedy
 
@@ -17,7 +17,7 @@ def test_only_a_sound_after_a_long_pause_restarts_whole_or_in_chunks(level):
     for second in 0, 1, 2.5, 6, 7, 25:
         samples[round(16000 * second) :][:3200] += rng.normal(0, 0.1, 3200)
     [features], _ = Fbank()(torch.from_numpy(samples)[None], torch.tensor([len(samples)]))
-    [whole], state = restarts(features[None], 92 * 8), no_levels(features)
+    [whole], state = restarts(features[None], 92 * 8), {"levels": torch.zeros(1, PAUSE_FRAMES, BANDS)}
     assert (0.04 * whole.nonzero()[:, 0]).tolist() == pytest.approx([0, 5.92, 24.92], abs=0.041)
     chunks = [restarts(features[None, 32 * i : 32 * i + 45], 8, state)[0] for i in range(92)]
     assert torch.equal(torch.cat(chunks), whole)
