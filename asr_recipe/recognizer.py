@@ -175,7 +175,8 @@ class Recognizer:
         return piece.start * self.model.encoder.frame_seconds + len(piece.samples) / self.sample_rate
 
     def _features(self, pieces: list[Piece], decoder: Decoder) -> list[Tensor]:
-        lengths, features = [0 if is_silent(piece.samples) else len(piece.samples) for piece in pieces], {}
+        lengths = [0 if is_silent(piece.samples) else len(piece.samples) for piece in pieces]
+        features: dict[int, Tensor] = {}
         for rows in batches(lengths, decoder.encoder_seconds * self.sample_rate):
             samples = np.zeros((len(rows), lengths[rows[0]]), np.float32)
             for row, i in zip(samples, rows):

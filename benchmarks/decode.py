@@ -105,7 +105,8 @@ def main() -> None:
         lm, zipf = Path(scratch, "3gram.arpa"), [1 / rank for rank in range(1, len(WORDS) + 1)]
         train_ngram((" ".join(rng.choices(WORDS, zipf, k=30)) for _ in range(5000)), recognizer.tokenizer, 3, lm)
         hotwords = [" ".join(rng.choices(WORDS, k=rng.randint(2, 8))) for _ in range(1000)]
-        runs = {"greedy": {}, "beam4": {"beam": 4}, "beam4_hotwords_lm": {"beam": 4, "hotwords": hotwords, "lm": lm}}
+        biases = {"hotwords": hotwords, "lm": lm, "lm_bonus": 1.0}  # random tokens cost more than the default pays back
+        runs = {"greedy": {}, "beam4": {"beam": 4}, "beam4_hotwords_lm": {"beam": 4, **biases}}
         for name, options in runs.items():
             speeds[name] = round(seconds / timed(partial(decode, texts, **options), args), 1)
             rate = sum(len(text.split()) for text in texts) / seconds

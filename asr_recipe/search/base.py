@@ -101,7 +101,7 @@ class Search(ABC):
         `hypotheses` are each row's K hypotheses so far, and `offsets` the number of frames that they cover. Before
         each frame that `restarts` [B, T] marks, the predictor forgets its context.
         """
-        run = self.graphs or partial(self._block, self._one_frame)
+        run: Callable = self.graphs or partial(self._block, self._one_frame)
         on_host = np.array(lengths)
         state, blocks = {name: value.clone() for name, value in state.items()}, []
         ends = torch.from_numpy(on_host).to(frames.device, non_blocking=True)

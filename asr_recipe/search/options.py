@@ -95,7 +95,7 @@ class DecodeOptions:
     def search(self, model: AsrModel, tokenizer: Tokenizer, shared: Callable[..., Any]) -> Search:
         """`shared(key, make)` gives the scorer, whose tables are as large as the predictor."""
 
-        def scorer_of(kind: type[Scorer]) -> Any:
+        def scorer_of(kind: Callable[[AsrModel, float], Scorer]) -> Any:
             return shared((kind, self.blank_penalty), lambda: kind(model, self.blank_penalty))
 
         method = str(self.method)
