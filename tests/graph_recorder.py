@@ -20,6 +20,9 @@ class Tape(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        with self:  # in inference mode `reshape`, `to` and `item` arrive whole, and would pass for harmless
+            if (result := operation.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                return result
         assert operation.overloadpacket not in WAITS, f"{operation} reads a device value"
         assert operation is not aten.lift_fresh.default or args[0].ndim == 0, "a tensor is copied from the host"
         result = operation(*args, **(kwargs or {}))

@@ -48,7 +48,8 @@ class Stack(nn.Module):
         channel_mask = self._channel_mask(channel_keep)
         x = x if channel_mask is None else x * channel_mask
         for i, layer in enumerate(self.layers):
-            x = layer(x, frames, caches.within(str(i)), regulariser, regulariser.keep(self.skip_rates[i], x))
+            with caches.apart(str(i)) as own:
+                x = layer(x, frames, own, regulariser, regulariser.keep(self.skip_rates[i], x))
             x = x if channel_mask is None else x * channel_mask
         if factor == 1:
             return x

@@ -1,5 +1,7 @@
 """How much context a causal encoder gets, and the state that it carries from chunk to chunk."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -28,8 +30,18 @@ class Caches:
     prefix: str = ""
 
     def within(self, name: str) -> "Caches":
-        # Without a state all views are alike, so that one compiled layer serves them all.
-        return self if self.state is None else Caches(self.state, f"{self.prefix}{name}.")
+        return Caches(self.state, f"{self.prefix}{name}.")
+
+    @contextmanager
+    def apart(self, name: str) -> Iterator["Caches"]:
+        """Like `within`, but the view does not show its place, so that one compiled layer serves all its like."""
+        if self.state is None:
+            yield Caches()
+            return
+        prefix = f"{self.prefix}{name}."
+        own = {key.removeprefix(prefix): value for key, value in self.state.items() if key.startswith(prefix)}
+        yield Caches(own)
+        self.state.update({prefix + key: value for key, value in own.items()})
 
     def with_past(self, name: str, rows: Tensor) -> Tensor:
         """The cached rows and then the new `rows` [B, T, C], of which the latest become the cache."""

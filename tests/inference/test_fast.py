@@ -13,16 +13,6 @@ from asr_recipe.inference import engine
 from asr_recipe.model.folder import ModelFolder
 from asr_recipe.search.base import rounded_up
 from asr_recipe.search.ngram import train_ngram
-from tests import graph_recorder
-
-
-class InferenceTape(graph_recorder.Tape):
-    """In inference mode `reshape`, `to` and `item` arrive whole, and would pass for views or for harmless."""
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        with self:
-            result = operation.decompose(*args, **(kwargs or {}))
-        return super().__torch_dispatch__(operation, types, args, kwargs) if result is NotImplemented else result
 
 
 def twin(recognizer, device, fast=False):
@@ -33,7 +23,6 @@ def twin(recognizer, device, fast=False):
 def both(graph_device, monkeypatch):
     """Makes a plain recognizer and one with graphs. Its encoder stays in float32, so that the two agree exactly."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(graph_recorder, "Tape", InferenceTape)
 
     def make(recognizer, dtype=torch.float32):
         monkeypatch.setattr("asr_recipe.recognizer.fast_engine", lambda *_: engine.Engine(True, dtype))
