@@ -35,6 +35,7 @@ def run(args: Namespace) -> int:
         f"--stage {args.stage} --stop-stage {args.stop_stage}: the stages go from 0 to {LAST_STAGE}",
     )
     require(args.nproc > 0, f"--nproc {args.nproc} must be above 0")
+    require(not args.config_dir or args.config_dir.is_dir(), f"--config-dir {args.config_dir}: no such folder")
     require(
         "RANK" not in os.environ or not (args.nproc > 1 or args.multirun), "torchrun takes no --nproc or --multirun"
     )
