@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from asr_recipe.recognizer import Recognizer
 
 __all__ = ["Recognizer"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

@@ -35,16 +35,21 @@ class Choices:
 
     def fit_to_data(self, hours: float, texts: Callable[[], list[str]]) -> None:
         """`hours` and `texts` are the training set's, before speed perturbation."""
-        if self.config.fit_to_data and not self._settled:
-            on_gpu = choose_device(self.config.train.device).type == "cuda"
-            settings = for_run_length(hours, on_gpu)
-            if not self.config.finetune.model:
-                normalised = [self.config.text.normalise(text) for text in texts()]
-                settings = for_model_size(hours, on_gpu) | for_vocabulary(hours, normalised) | settings
-                if not self.config.model.durations:
-                    # One token a frame, as the searches have it. Otherwise repeated words are often run together.
-                    settings["loss.rnnt_type"] = "modified"
-            self._choose(f"For {hours:.3g} h of speech on a {'GPU' if on_gpu else 'CPU'}", settings)
+        if not self.config.fit_to_data or self._settled:
+            return
+        on_gpu = choose_device(self.config.train.device).type == "cuda"
+        self._choose(f"For {hours:.3g} h of speech on a {'GPU' if on_gpu else 'CPU'}", for_run_length(hours, on_gpu))
+        if self.config.finetune.model:
+            return
+        # The rest follows from the plan as the user may have changed it.
+        config, epoch_hours = self.config, hours * len(self.config.augment.speeds)
+        steps, _ = config.train.plan(3600 * epoch_hours)
+        settings = for_model_size(hours, on_gpu) | for_learning_rate(steps)
+        settings |= for_vocabulary(hours, [config.text.normalise(text) for text in texts()])
+        if not config.model.durations:
+            # One token a frame, as the searches have it. Otherwise repeated words are often run together.
+            settings["loss.rnnt_type"] = "modified"
+        self._choose(f"For a plan of about {steps:,.0f} steps", settings)
 
     def store(self) -> None:
         write_json(self._file, self._chosen)
@@ -89,7 +94,13 @@ def for_finetuning(folder: Path) -> dict[str, Any]:
 
 
 def for_model_size(hours: float, on_gpu: bool) -> dict[str, Any]:
-    return {"model": "tiny" if not on_gpu or hours < 2 else "xs" if hours < 50 else "s" if hours < 400 else "m"}
+    on_a_gpu = "xs" if hours < 50 else "s" if hours < 400 else "m"
+    return {"model": "tiny" if hours < 2 else on_a_gpu if on_gpu else "mini"}
+
+
+def for_learning_rate(steps: float) -> dict[str, Any]:
+    """Steps are relative to the weights, which therefore forget in about 1 / lr^2 steps: keep that a share of the run."""
+    return {"schedule.lr": round(min(0.04, max(0.01, 1.5 / steps**0.5)), 3)}
 
 
 def for_vocabulary(hours: float, texts: list[str]) -> dict[str, Any]:
@@ -103,7 +114,7 @@ def for_vocabulary(hours: float, texts: list[str]) -> dict[str, Any]:
 
 
 def for_run_length(hours: float, on_gpu: bool) -> dict[str, Any]:
-    step_seconds = min(4000, 100 * hours**0.55) if on_gpu else min(80, 30 * hours**0.25)
+    step_seconds = min(4000, 100 * hours**0.55) if on_gpu else min(80, 32 * hours**0.4)
     epochs = 30 if on_gpu else max(3, min(20, round(65 / hours)))
     settings: dict[str, Any] = {"train.step_seconds": max(20, round(step_seconds)), "train.epochs": epochs}
     if 3 * hours * epochs < 1000:  # in a short run, icefall's SpecAugment costs more than it gives

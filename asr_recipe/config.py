@@ -121,6 +121,7 @@ def _check_keys(overrides: dict[str, str], config_dir: Path | None) -> None:
             folders = [Path(str(files("asr_recipe.conf"))), *filter(None, [config_dir])]
             choices = sorted(file.stem for folder in folders for file in (folder / key).glob("*.yaml"))
             require(value in choices, f"{key}={value} is not one of: {', '.join(choices)}")
+            require(choices.count(value) < 2, f"{config_dir}/{key}/{value}.yaml has a built-in's name; rename it")
 
 
 def _parse_path(key: str, text: str) -> str | list[str] | None:

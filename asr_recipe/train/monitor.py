@@ -2,12 +2,13 @@
 
 import json
 import logging
+import statistics
 import time
+from collections import deque
 from datetime import timedelta
 from pathlib import Path
 
 import torch
-from torch.utils.tensorboard import SummaryWriter
 
 from asr_recipe.files import write_text
 from asr_recipe.train.checkpoints import Progress
@@ -36,10 +37,13 @@ class Monitor:
         self._world, self._progress, self._path = world, progress, exp_dir / "metrics.jsonl"
         self._sums: Sums = {}
         self._audio_seconds = 0.0
-        self._first_step, self._seconds_before = progress.step, progress.seconds
-        self._started = self._flushed = self._printed = time.monotonic()
+        self._seconds_before = progress.seconds
+        self._step_times: deque[float] = deque(maxlen=200)
+        self._started = self._stepped = self._flushed = self._printed = time.monotonic()
         self._unreported = {"left_out": 0.0, "skipped": 0.0}
         if world.leads:
+            from torch.utils.tensorboard import SummaryWriter  # slow to import
+
             kept = [row for row in read_metrics(exp_dir) if row["step"] <= progress.step]
             write_text(self._path, "".join(json.dumps(row) + "\n" for row in kept))
             self._board = SummaryWriter(str(exp_dir / "tensorboard"), purge_step=progress.step + 1)
@@ -47,7 +51,9 @@ class Monitor:
     def add(self, sums: Sums, audio_seconds: float) -> None:
         self._sums = add_sums(self._sums, sums)
         self._audio_seconds += audio_seconds
-        self._progress.seconds = self._seconds_before + time.monotonic() - self._started
+        before, self._stepped = self._stepped, time.monotonic()
+        self._step_times.append(self._stepped - before)
+        self._progress.seconds = self._seconds_before + self._stepped - self._started
 
     def line_due(self) -> bool:
         """Every ten seconds at first, and every minute in a long run."""
@@ -79,7 +85,8 @@ class Monitor:
 
     def _print(self, losses: dict[str, float], lr: float, speed: float) -> None:
         progress, self._printed = self._progress, time.monotonic()
-        step_time = (self._printed - self._started) / (progress.step - self._first_step)
+        # Without the slowest recent step, which may hold the start-up, compiling or a validation.
+        step_time = statistics.fmean(sorted(self._step_times)[:-1] or self._step_times)
         parts = [
             f"step {progress.step}/{progress.planned_steps}",
             f"epoch {progress.epochs:.1f}",

@@ -16,7 +16,7 @@ from asr_recipe.config import load_config, parse_overrides
         ("+train.foo=3", "train.foo is not a setting"),
         ("causal=true", "did you mean model.causal?"),
         ("recipe=libri", "recipe=libri is not one of: aishell,"),
-        ("model=xl", "model=xl is not one of: l, m, s, tiny, xs"),
+        ("model=xl", "model=xl is not one of: l, m, mini, s, tiny, xs"),
         ("librispeech", "expected key=value"),
         ("train.epochs=many", "train.epochs"),
         ("train.max_steps=0", "train.max_steps=0 must be above 0"),
