@@ -41,15 +41,15 @@ class Choices:
         self._choose(f"For {hours:.3g} h of speech on a {'GPU' if on_gpu else 'CPU'}", for_run_length(hours, on_gpu))
         if self.config.finetune.model:
             return
-        # The rest follows from the plan as the user may have changed it.
-        config, epoch_hours = self.config, hours * len(self.config.augment.speeds)
-        steps, _ = config.train.plan(3600 * epoch_hours)
+        # The rest follows from the step as the user may have changed it.
+        config = self.config
+        steps = max(1.0, 3600 * hours * len(config.augment.speeds) / config.train.step_seconds)
         settings = for_model_size(hours, on_gpu) | for_learning_rate(steps)
         settings |= for_vocabulary(hours, [config.text.normalise(text) for text in texts()])
         if not config.model.durations:
             # One token a frame, as the searches have it. Otherwise repeated words are often run together.
             settings["loss.rnnt_type"] = "modified"
-        self._choose(f"For a plan of about {steps:,.0f} steps", settings)
+        self._choose(f"For about {steps:,.0f} steps an epoch", settings)
 
     def store(self) -> None:
         write_json(self._file, self._chosen)
@@ -98,9 +98,9 @@ def for_model_size(hours: float, on_gpu: bool) -> dict[str, Any]:
     return {"model": "tiny" if hours < 2 else on_a_gpu if on_gpu else "mini"}
 
 
-def for_learning_rate(steps: float) -> dict[str, Any]:
-    """Steps are relative to the weights, which therefore forget in about 1 / lr^2 steps: keep that a share of the run."""
-    return {"schedule.lr": round(min(0.04, max(0.01, 1.5 / steps**0.5)), 3)}
+def for_learning_rate(steps_per_epoch: float) -> dict[str, Any]:
+    """Steps are relative to the weights, which so forget in about 1 / lr^2 steps: keep that a share of an epoch."""
+    return {"schedule.lr": round(min(0.04, max(0.01, 0.8 / steps_per_epoch**0.5)), 3)}
 
 
 def for_vocabulary(hours: float, texts: list[str]) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def for_vocabulary(hours: float, texts: list[str]) -> dict[str, Any]:
 
 def for_run_length(hours: float, on_gpu: bool) -> dict[str, Any]:
     step_seconds = min(4000, 100 * hours**0.55) if on_gpu else min(80, 32 * hours**0.4)
-    epochs = 30 if on_gpu else max(3, min(20, round(65 / hours)))
+    epochs = 30 if on_gpu else max(3, min(20, round(50 / hours)))
     settings: dict[str, Any] = {"train.step_seconds": max(20, round(step_seconds)), "train.epochs": epochs}
     if 3 * hours * epochs < 1000:  # in a short run, icefall's SpecAugment costs more than it gives
         settings |= {"augment.time_warp": 0, "augment.frequency_mask_width": 12, "augment.time_mask_fraction": 0.05}

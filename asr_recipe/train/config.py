@@ -42,11 +42,6 @@ class TrainConfig:
         require_choice("train.precision", self.precision, ("auto", "float32", "bfloat16", "float16"))
         require(self.chunk_sizes and self.left_contexts, "train.chunk_sizes and train.left_contexts cannot be empty")
 
-    def plan(self, epoch_seconds: float) -> tuple[float, float]:
-        """About how many steps are planned, and the audio in each. Padding is not counted."""
-        step_seconds = min(self.step_seconds, epoch_seconds)
-        return self.max_steps or self.epochs * epoch_seconds / step_seconds, step_seconds
-
     def chunkings(self) -> list[Chunking | None]:
         """Equally likely choices; None is full context."""
         return [

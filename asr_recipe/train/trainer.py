@@ -129,7 +129,9 @@ class Trainer:
         return values.lr
 
     def _choose_compiling(self) -> int | None:
-        model, (steps, step_seconds) = self.model.model, self.config.plan(self.data.epoch_seconds)
+        config, model = self.config, self.model.model
+        step_seconds = min(config.step_seconds, self.data.epoch_seconds)
+        steps = config.max_steps or config.epochs * self.data.epoch_seconds / step_seconds
         share = step_seconds * self.settings.loss.views / self.world.size
         return first_compiled_step(model.config, model.parameter_count(), steps, share, self.world.device)
 
