@@ -17,6 +17,8 @@ from asr_recipe.train.world import choose_device
 
 log = logging.getLogger(__name__)
 
+LITTLE_SPEECH = 2  # hours
+
 
 class Choices:
     """Made once: an experiment that has a checkpoint keeps those that it started with."""
@@ -57,7 +59,7 @@ class Choices:
     def _choose(self, reason: str, settings: dict[str, Any], quiet: tuple[str, ...] = ()) -> None:
         given = self._overrides.keys()
         own_vocabulary = given & {"vocab", "vocab.kind", "vocab.size", "vocab.model"}
-        taken = given | ({"vocab.model"} if own_vocabulary else set())
+        taken = given | ({"vocab.model", "vocab.kind"} if own_vocabulary else set())
         chosen = {
             key: value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
             for key, value in settings.items()
@@ -95,7 +97,7 @@ def for_finetuning(folder: Path) -> dict[str, Any]:
 
 def for_model_size(hours: float, on_gpu: bool) -> dict[str, Any]:
     on_a_gpu = "xs" if hours < 50 else "s" if hours < 400 else "m"
-    return {"model": "tiny" if hours < 2 else on_a_gpu if on_gpu else "mini"}
+    return {"model": "tiny" if hours < LITTLE_SPEECH else on_a_gpu if on_gpu else "mini"}
 
 
 def for_learning_rate(steps_per_epoch: float) -> dict[str, Any]:
@@ -110,7 +112,8 @@ def for_vocabulary(hours: float, texts: list[str]) -> dict[str, Any]:
     pieces = max(len(characters) - cjk + 20, min(500, round(70 * hours**0.35)))
     if cjk > len(characters) / 4:
         return {"vocab": "char_bpe2000", "vocab.size": 259 + cjk + pieces}
-    return {"vocab.size": cjk + pieces}
+    # With little speech, a transducer over whole words never learns that one can come twice in a row.
+    return {"vocab.size": cjk + pieces} | ({"vocab.kind": "char"} if hours < LITTLE_SPEECH else {})
 
 
 def for_run_length(hours: float, on_gpu: bool) -> dict[str, Any]:
