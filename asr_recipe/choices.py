@@ -33,30 +33,30 @@ class Choices:
             self._add(read_json(self._file))
         elif self.config.finetune.model:
             require("model" not in overrides, "finetune.model brings its own architecture: leave out model=")
-            self._choose("Fine-tuning", for_finetuning(Path(self.config.finetune.model)), quiet=("model.", "text."))
+            self._choose(for_finetuning(Path(self.config.finetune.model)))
+            self._say("Fine-tuning", quiet=("model.", "text."))
 
     def fit_to_data(self, hours: float, texts: Callable[[], list[str]]) -> None:
         """`hours` and `texts` are the training set's, before speed perturbation."""
         if not self.config.fit_to_data or self._settled:
             return
-        on_gpu = choose_device(self.config.train.device).type == "cuda"
-        self._choose(f"For {hours:.3g} h of speech on a {'GPU' if on_gpu else 'CPU'}", for_run_length(hours, on_gpu))
-        if self.config.finetune.model:
-            return
-        # The rest follows from the step as the user may have changed it.
-        config = self.config
-        steps = max(1.0, 3600 * hours * len(config.augment.speeds) / config.train.step_seconds)
-        settings = for_model_size(hours, on_gpu) | for_learning_rate(steps)
-        settings |= for_vocabulary(hours, [config.text.normalise(text) for text in texts()])
-        if not config.model.durations:
-            # One token a frame, as the searches have it. Otherwise repeated words are often run together.
-            settings["loss.rnnt_type"] = "modified"
-        self._choose(f"For about {steps:,.0f} steps an epoch", settings)
+        on_gpu, said = choose_device(self.config.train.device).type == "cuda", tuple(self._chosen)
+        self._choose(for_run_length(hours, on_gpu))
+        config = self.config  # with the step that was chosen, or the user's own
+        if not config.finetune.model:
+            steps = max(1.0, 3600 * hours * len(config.augment.speeds) / config.train.step_seconds)
+            settings = for_model_size(hours, on_gpu) | for_learning_rate(steps)
+            settings |= for_vocabulary(hours, [config.text.normalise(text) for text in texts()])
+            if not config.model.durations:
+                # One token a frame, as the searches have it. Otherwise repeated words are often run together.
+                settings["loss.rnnt_type"] = "modified"
+            self._choose(settings)
+        self._say(f"For {hours:.3g} h of speech on a {'GPU' if on_gpu else 'CPU'}", quiet=said)
 
     def store(self) -> None:
         write_json(self._file, self._chosen)
 
-    def _choose(self, reason: str, settings: dict[str, Any], quiet: tuple[str, ...] = ()) -> None:
+    def _choose(self, settings: dict[str, Any]) -> None:
         given = self._overrides.keys()
         own_vocabulary = given & {"vocab", "vocab.kind", "vocab.size", "vocab.model"}
         taken = given | ({"vocab.model", "vocab.kind"} if own_vocabulary else set())
@@ -66,7 +66,9 @@ class Choices:
             if not {key, key.partition(".")[0]} & taken and key not in self._chosen
         }
         self._add(chosen)
-        if shown := [f"{key}={value}" for key, value in chosen.items() if not key.startswith(quiet)]:
+
+    def _say(self, reason: str, quiet: tuple[str, ...]) -> None:
+        if shown := [f"{key}={value}" for key, value in self._chosen.items() if not key.startswith(quiet)]:
             log.info(f"{reason}, chose (each can be overridden): {' '.join(shown)}")
 
     def _add(self, chosen: dict[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""torch.compile by regions: a layer is compiled once, for any batch size and length, and serves all that are like it."""
+"""torch.compile by regions: a layer is compiled once, for any batch size and length, and serves all its like."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -39,7 +39,7 @@ def compiled_regions(learn: bool = True) -> Iterator[None]:
             torch._dynamo.config.patch(specialize_float=True, recompile_limit=64),
             torch._functorch.config.patch(backward_pass_autocast="off"),  # as it is without compiling
             # Sizes that happen to be equal in the first batch must not be taken as always equal.
-            torch.fx.experimental._config.patch(use_duck_shape=False),
+            torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
             torch.compiler.set_stance("default" if learn else "eager_on_recompile"),
         ):
             yield

@@ -36,7 +36,7 @@ class Inputs(NamedTuple):
     def padded(self, shapes: list[Shape]) -> "Inputs":
         """To the first of `shapes` that holds it. Rows of length 0 have no effect on the loss or the gradients."""
         own = Shape(len(self.tokens), self.features.shape[1], self.tokens.shape[1])
-        shape = next(shape for shape in shapes if all(limit >= size for limit, size in zip(shape, own)))
+        shape = next(shape for shape in [*shapes, own] if all(limit >= size for limit, size in zip(shape, own)))
         rows, frames, tokens = (limit - size for limit, size in zip(shape, own))
         return Inputs(
             F.pad(self.features.unflatten(0, (-1, own.utterances)), (0, 0, 0, frames, 0, rows)).flatten(0, 1),
