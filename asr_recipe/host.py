@@ -16,7 +16,7 @@ def share_cores_politely() -> None:
 
 def tune_for_training() -> None:
     # oneDNN generates code for each shape of each product, and by default remembers only a few batches' worth.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "10240")
     # glibc hands large tensors back to the kernel, and faulting them in again takes a third of a training step.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

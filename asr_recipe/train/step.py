@@ -74,8 +74,7 @@ class TrainStep:
             for seed, inputs in batches:
                 torch.manual_seed(seed)
                 chunking = random.Random(seed).choice(self._chunkings)
-                inputs = inputs.padded(self._shapes) if self.config.graphs else inputs
-                sums = add_sums(sums, self._accumulate(inputs, chunking, step % RHYTHM == 0))
+                sums = add_sums(sums, self._accumulate(self._rounded_up(inputs), chunking, step % RHYTHM == 0))
             # A sum, not a mean, so that its size does not depend on how the step is split.
             self.world.sum(self.flat.grads)
             finite = self._update(self._schedule[0])
@@ -139,6 +138,15 @@ class TrainStep:
     def state(self) -> dict[str, Tensor]:
         """The live tensors beside the weights; copy into them to restore."""
         return self.optimiser.state() | {"loss_scale": self.loss_scale}
+
+    def _rounded_up(self, inputs: Inputs) -> Inputs:
+        if self.config.graphs:
+            return inputs.padded(self._shapes)
+        if self.world.device.type == "cpu" and self.precision != torch.float32:
+            # oneDNN generates code for each shape, and slows down as a run overflows its cache.
+            rows, tokens = inputs.tokens.shape
+            return inputs.padded([Shape(rows, inputs.features.shape[1], -(-tokens // 8) * 8)])
+        return inputs
 
     def _regions(self, learn: bool) -> Any:
         return compiled_regions(learn) if self.compiled and self._shapes else nullcontext()
