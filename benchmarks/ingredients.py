@@ -1,4 +1,4 @@
-"""What each of recipe=custom's defaults gives: the same run with one of them undone at a time, as a Markdown table.
+"""What each of recipe=custom's defaults gives: the same run with one change at a time, as a Markdown table.
 
     python -m benchmarks.ingredients corpus.train=TRAIN corpus.test=TEST work_dir=OUT [key=value ...]
 
@@ -14,6 +14,7 @@ from asr_recipe.stages import Recipe
 
 VARIANTS = {
     "The defaults": "",
+    "With CR-CTC": "loss.consistency_weight=0.2",
     "Word pieces": "vocab.kind=bpe",
     "Any number of tokens a frame": "loss.rnnt_type=regular",
     "ScaledAdam alone": "train.optimiser=scaled_adam",
@@ -21,7 +22,6 @@ VARIANTS = {
     "Raw features": "model.normalise_features=false",
     "icefall's schedule": "schedule.kind=eden schedule.lr=0.045",
     "icefall's SpecAugment": "augment.time_warp=80 augment.frequency_mask_width=27 augment.time_mask_fraction=0.15",
-    "With CR-CTC": "loss.consistency_weight=0.2",
 }
 
 

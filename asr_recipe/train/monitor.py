@@ -86,15 +86,17 @@ class Monitor:
     def _print(self, losses: dict[str, float], lr: float, speed: float) -> None:
         progress, self._printed = self._progress, time.monotonic()
         # Without the slowest recent step, which may hold the start-up, compiling or a validation.
-        step_time = statistics.fmean(sorted(self._step_times)[:-1] or self._step_times)
+        usual = sorted(self._step_times)[:-1]
         parts = [
             f"step {progress.step}/{progress.planned_steps}",
             f"epoch {progress.epochs:.1f}",
             *(f"{name} {value:.3f}" for name, value in losses.items() if name != "loss"),
             f"lr {lr:.2g}",
             f"{speed:,.0f} audio s/s",
-            f"{timedelta(seconds=round(step_time * (progress.planned_steps - progress.step)))} left",
         ]
+        if usual:
+            seconds = statistics.fmean(usual) * (progress.planned_steps - progress.step)
+            parts.append(f"{timedelta(seconds=round(seconds))} left")
         if left_out := round(self._unreported["left_out"]):
             parts.append(f"({left_out} utterances had too many tokens for a loss)")
         if skipped := round(self._unreported["skipped"]):
