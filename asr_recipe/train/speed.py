@@ -5,7 +5,7 @@ import torch
 from asr_recipe.model.config import ModelConfig
 
 SMALL_MODEL = 2_000_000  # parameters; below this, uncompiled casts to bfloat16 cost a CPU more than they save
-SAVED_BY_COMPILING = 0.4  # of a step's time
+SAVED_BY_COMPILING = 0.3  # of a step's time
 TRIAL_SECONDS = 30  # a run starts uncompiled, so that a quick trial or a mistake does not wait for the compiler
 
 
@@ -25,6 +25,8 @@ def first_compiled_step(
     if device.type != "cpu":
         return None  # until the compiled step has passed `pytest -m gpu`
     # Rough seconds on one core.
-    compiling = 80 + 100 * model.encoder.kinds_of_layer()
-    step = step_seconds * (0.005 + 2.5e-9 * parameters) / torch.get_num_threads() ** 0.5
-    return int(TRIAL_SECONDS / step) if compiling < SAVED_BY_COMPILING * steps * step else None
+    compiling = 120 + 120 * model.encoder.kinds_of_layer()
+    step = step_seconds * (0.005 + 2.5e-9 * parameters)
+    if compiling > SAVED_BY_COMPILING * steps * step:
+        return None
+    return int(TRIAL_SECONDS * torch.get_num_threads() ** 0.5 / step)

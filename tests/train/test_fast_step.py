@@ -13,8 +13,9 @@ from asr_recipe.train.objective import Inputs, objective
 from asr_recipe.train.speed import first_compiled_step
 from tests.train.small import LOSS, ONE, VALUES, NoDropping, batch, small_model, train_step
 
-SHAPES = [Shape(3, 61, 5), Shape(5, 40, 7), Shape(2, 135, 9)]
-BATCHES = [batch(), batch((40, 33, 38, 21), (7, 2, 0, 3)), batch((135, 101), (6, 8))]
+# About equal in size, as a plan's batches are. On a CPU the compiler writes other code for much longer sums.
+SHAPES = [Shape(3, 61, 5), Shape(5, 47, 7), Shape(2, 87, 9)]
+BATCHES = [batch(), batch((47, 33, 38, 21), (7, 2, 0, 3)), batch((87, 71), (6, 8))]
 
 
 def trained(step, batches, steps):
