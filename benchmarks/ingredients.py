@@ -5,8 +5,8 @@
 The runs share one process, so they are compiled once. Those that are done already are not repeated.
 """
 
+import argparse
 import re
-import sys
 
 from asr_recipe.config import parse_overrides
 from asr_recipe.files import read_json
@@ -26,7 +26,10 @@ VARIANTS = {
 
 
 def main() -> None:
-    common = {"recipe": "custom", "work_dir": "work/ingredients"} | parse_overrides(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("overrides", nargs="+", help="settings of the recipe, for every run")
+    overrides = parse_overrides(parser.parse_args().overrides)
+    common = {"recipe": "custom", "work_dir": "work/ingredients"} | overrides
     print("| Run | Settings | Dev WER, % | Test WER, % | Test WER of the CTC head, % |\n|---|---|---|---|---|")
     for name, settings in VARIANTS.items():
         folder = f"{common['work_dir']}/{re.sub('[^a-z]+', '-', name.lower())}"
