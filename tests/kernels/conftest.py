@@ -14,11 +14,14 @@ def interpreter(monkeypatch):
     from triton.runtime import interpreter
 
     interpreted = functools.cache(interpreter.InterpretedFunction)
-    patch_tensor = interpreter._patch_lang_tensor
+    patch_tensor, splat = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat
 
     def patch_tensor_and_range(tensor, scope):  # Triton 3.6 fails on `range` with a run-time bound
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def splat_and_keep_type(builder, result_type, scalar):  # a broadcast comparison takes its operands' type
+        return splat(builder, result_type, interpreter.TensorHandle(scalar.data, result_type.scalar))
 
     def run(kernel, *args, **options):
         standard_library = interpreter._patch_lang(triton.language.sum.fn)
@@ -28,6 +31,7 @@ def interpreter(monkeypatch):
             standard_library.restore()
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_and_range)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat_and_keep_type)
     monkeypatch.setattr(triton.JITFunction, "run", run)
     monkeypatch.setattr(triton.JITFunction, "__call__", lambda f, *args, **kw: interpreted(f.fn).rewrite()(*args, **kw))
 
