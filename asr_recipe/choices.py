@@ -12,6 +12,7 @@ from asr_recipe.errors import require
 from asr_recipe.files import read_json, write_json
 from asr_recipe.model.folder import CONFIG, ModelFolder
 from asr_recipe.text.policy import is_cjk
+from asr_recipe.train.batch_size import CPU_BATCH_SECONDS
 from asr_recipe.train.checkpoints import latest_checkpoint
 from asr_recipe.train.world import choose_device
 
@@ -119,7 +120,7 @@ def for_vocabulary(hours: float, texts: list[str]) -> dict[str, Any]:
 
 
 def for_run_length(hours: float, on_gpu: bool) -> dict[str, Any]:
-    step_seconds = min(4000, 100 * hours**0.55) if on_gpu else min(80, 32 * hours**0.4)
+    step_seconds = min(4000, 100 * hours**0.55) if on_gpu else min(CPU_BATCH_SECONDS, 32 * hours**0.4)
     epochs = 30 if on_gpu else max(3, min(20, round(50 / hours)))
     settings: dict[str, Any] = {"train.step_seconds": max(20, round(step_seconds)), "train.epochs": epochs}
     if 3 * hours * epochs < 1000:  # in a short run, icefall's SpecAugment costs more than it gives

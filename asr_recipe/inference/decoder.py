@@ -9,7 +9,7 @@ from torch import Tensor
 
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, PADDING
 from asr_recipe.inference.engine import Engine
-from asr_recipe.inference.result import Result, Span
+from asr_recipe.inference.result import KnownText, Result, Span
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.search.base import Hypothesis
 from asr_recipe.search.options import DecodeOptions
@@ -100,13 +100,14 @@ class Decoder:
         duration: float,
         final: bool = True,
         after: Hypothesis | None = None,
+        known: KnownText | None = None,
     ) -> Result:
         """The best hypothesis, with its runners-up."""
         first, *others = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: self.options.nbest]
 
         def of(slot: int, runners_up: Sequence[Result] = ()) -> Result:
             spans = [Span(hypotheses[slot], after)]
-            return Result(spans, self.tokenizer, self.frame_seconds, scores[slot], duration, final, runners_up)
+            return Result(spans, self.tokenizer, self.frame_seconds, scores[slot], duration, final, runners_up, known)
 
         return of(first, [of(slot) for slot in others if scores[slot] > -math.inf] if others else ())
 

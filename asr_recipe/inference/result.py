@@ -31,6 +31,19 @@ class Span(NamedTuple):
     after: Hypothesis | None = None
 
 
+class KnownText(NamedTuple):
+    """A stream's text up to a link of its hypotheses, so that a partial result spells only what has come since."""
+
+    text: str = ""
+    link: Hypothesis | None = None
+
+    def up_to(self, hypothesis: Hypothesis, tokenizer: Tokenizer) -> "KnownText":
+        """Its link is None if the hypothesis ends inside a character."""
+        tokens = _tokens(hypothesis.emissions(self.link))
+        whole = tokenizer.partial_length(tokens)
+        return KnownText(tokenizer.continued(self.text, tokens[:whole]), hypothesis if whole == len(tokens) else None)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
     """A transcript. Its text and words are worked out on first use, so a partial result that nobody reads is free."""
@@ -42,6 +55,7 @@ class Result:
     duration: float  # seconds of audio
     final: bool = True
     _runners_up: Sequence["Result"] = ()
+    _known: KnownText | None = None
 
     @property
     def alternatives(self) -> list["Result"]:
@@ -59,6 +73,8 @@ class Result:
 
     @cached_property
     def text(self) -> str:
+        if self._known is not None:
+            return self._known.up_to(self._spans[0].hypothesis, self._tokenizer).text.rstrip(" ")
         texts = [self._tokenizer.decode(_tokens(span)) for span in self._emissions]
         return texts[0] if len(texts) == 1 else join_words(filter(None, texts))
 

@@ -12,7 +12,7 @@ from asr_recipe.errors import require
 from asr_recipe.features import Fbank
 from asr_recipe.inference.chunks import ChunkEncoder, StateTable, Windows, read_rows, write_rows
 from asr_recipe.inference.decoder import Decoder
-from asr_recipe.inference.result import Result
+from asr_recipe.inference.result import KnownText, Result
 from asr_recipe.inference.sources import checked
 from asr_recipe.model.streaming import State
 from asr_recipe.search.base import Hypothesis, Search
@@ -39,6 +39,7 @@ class Stream:
         self._kept = -1  # the slot that was chosen at a pause, until the search's state has dropped the others
         self._rescored = 0.0  # what second passes have added to the settled hypothesis
         self._settled = self._hypotheses[0]  # as of the last pause; every hypothesis begins with it
+        self._known = KnownText()
         self._frames = 0
         self._heard = torch.zeros(0, encoder.dim, device=decoder.device)  # the latest frames, if they will be rescored
         self._final = False
@@ -70,7 +71,8 @@ class Stream:
     def _result(self, final: bool, after: Hypothesis | None = None) -> Result:
         scores = [score + self._rescored for score in self._scores[final]]
         duration = self._windows.received / self._windows.fbank.sample_rate
-        return self._decoder.result(self._hypotheses, scores, duration, final, after)
+        known = self._known if after is None and not final else None
+        return self._decoder.result(self._hypotheses, scores, duration, final, after, known)
 
     def _settle_at_pause(self) -> None:
         """The search does this with or without endpointing, so both give the same text."""
@@ -93,6 +95,8 @@ class Stream:
             slot = self._kept = max(range(width), key=self._scores[True].__getitem__)
             self._settled, self._rescored = self._hypotheses[slot], self._rescored + added[slot]
             self._hypotheses = [self._settled] * width
+            if (known := self._known.up_to(self._settled, self._decoder.tokenizer)).link is not None:
+                self._known = known
             self._scores = [[scores[slot] - added[slot]] + [-math.inf] * (width - 1) for scores in self._scores]
 
     def _second_pass(self) -> list[float]:

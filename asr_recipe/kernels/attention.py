@@ -34,7 +34,7 @@ def attention_weights(
     by_offset = position_query.transpose(1, 2) @ position_key.permute(1, 2, 0)[None]
     scores = query.transpose(1, 2) @ key.permute(0, 2, 3, 1) + _by_key(by_offset, key.shape[1])
     if penalty is not None:
-        scores = _Penalised.apply(scores, penalty)
+        scores = penalised(scores, penalty[:, None, None] != 0, penalty[:, None, :, None], SCORE_LIMIT)
     return scores.masked_fill(forbidden, MASKED_SCORE).softmax(-1).to(query.dtype)
 
 
@@ -67,14 +67,20 @@ def _skewed(x: Tensor, width: int, start: int, slope: int) -> Tensor:
     return x.gather(3, columns.expand(*x.shape[:3], width))
 
 
+def penalised(scores: Tensor, counted: Tensor, strength: Tensor, limit: float) -> Tensor:
+    """`scores` itself. Where a `counted` one is beyond `limit`, its gradient gains `strength` times its sign."""
+    return _Penalised.apply(scores, counted, strength, limit)
+
+
 class _Penalised(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, scores: Tensor, penalty: Tensor) -> Tensor:
-        ctx.save_for_backward(scores, penalty)
+    def forward(ctx: Any, scores: Tensor, counted: Tensor, strength: Tensor, limit: float) -> Tensor:
+        ctx.save_for_backward(scores, counted, strength)
+        ctx.limit = limit
         return scores.view_as(scores)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        scores, penalty = ctx.saved_tensors
-        large = (scores.abs() > SCORE_LIMIT) & (penalty[:, None, None] != 0)
-        return torch.where(large, grad + penalty[:, None, :, None] * scores.sign(), grad).to(grad.dtype), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        scores, counted, strength = ctx.saved_tensors
+        large = counted & (scores.abs() > ctx.limit)
+        return torch.where(large, grad + strength * scores.sign(), grad).to(grad.dtype), None, None, None

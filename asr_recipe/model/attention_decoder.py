@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr_recipe.features import length_mask
-from asr_recipe.model import gradients
+from asr_recipe.kernels.attention import penalised
 from asr_recipe.model.config import ModelConfig
 from asr_recipe.model.regulariser import INFERENCE, Regulariser
 
@@ -90,8 +90,7 @@ class Attention(nn.Module):
         )
         scores = (query / math.sqrt(query.shape[3])) @ key.mT
         if regulariser.active:
-            settings = allowed, regulariser.value(50), regulariser.value(1e-4)
-            scores = gradients.corrected(scores, gradients.penalise_large, *settings)
+            scores = penalised(scores, allowed, regulariser.value(1e-4), 50.0)
         weights = scores.where(allowed, torch.finfo(scores.dtype).min).softmax(3)
         return _dropout(self.out_proj((weights @ value).transpose(1, 2).flatten(2)), regulariser)
 

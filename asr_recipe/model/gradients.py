@@ -66,10 +66,6 @@ def keep_within(grad: Tensor, parameter: Tensor, limits: Tensor, active: Tensor)
     return torch.where(active & (_side(parameter, limits) * grad < 0), -grad, grad)
 
 
-def penalise_large(grad: Tensor, x: Tensor, valid: Tensor, limit: Tensor, penalty: Tensor) -> Tensor:
-    return torch.where(valid & (x.abs() > limit), grad + penalty * x.sign(), grad)
-
-
 def _valid_rows(x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The rows with padding zeroed, their 0/1 weights, and how many count."""
     weight = valid.expand(*x.shape[:-1], 1).reshape(-1, 1).to(x.dtype)

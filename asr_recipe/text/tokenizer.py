@@ -96,7 +96,13 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without blanks, `<unk>` or bytes that make no character."""
-        return join_words(b"".join(self._spellings[i] for i in ids).decode(errors="ignore").split())
+        return self.continued("", ids).rstrip(" ")
+
+    def continued(self, text: str, ids: Sequence[int]) -> str:
+        """An earlier result of this and then `ids`, without going through it again. A last word mark stays a space."""
+        kept = max(len(text) - 1 - text.endswith(" "), 0)
+        tail = text[kept:] + b"".join(self._spellings[i] for i in ids).decode(errors="ignore")
+        return text[:kept] + join_words(tail.split()) + " " * tail[-1:].isspace()
 
     def word_spans(self, ids: Sequence[int]) -> list[tuple[str, int, int]]:
         """Each word of `decode(ids)`, with the slice of `ids` that spells it. A lone word mark belongs to no word."""

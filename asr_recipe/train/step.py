@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from asr_recipe.compiling import compiled_regions
@@ -144,8 +145,7 @@ class TrainStep:
             return inputs.padded(self._shapes)
         if self.world.device.type == "cpu" and self.precision != torch.float32:
             # oneDNN generates code for each shape, and slows down as a run overflows its cache.
-            rows, tokens = inputs.tokens.shape
-            return inputs.padded([Shape(rows, inputs.features.shape[1], -(-tokens // 8) * 8)])
+            return inputs._replace(tokens=F.pad(inputs.tokens, (0, -inputs.tokens.shape[1] % 8)))
         return inputs
 
     def _regions(self, learn: bool) -> Any:

@@ -202,6 +202,20 @@ def test_a_finished_stream_keeps_its_result_and_refuses_audio(tones):
         stream.accept(buffer)
 
 
+@pytest.mark.parametrize("method", ["greedy", "beam"])
+def test_a_partial_text_is_whole_but_spells_only_the_tokens_since_the_last_pause(tones, streamed, method, monkeypatch):
+    recognizer, say = tones
+    rng, tokenizer = random.Random(0), recognizer.tokenizer
+    sentences = [" ".join(rng.choices("ABC好你", k=2)) for _ in range(12)]
+    audio = np.concatenate([part for text in sentences for part in (say(text), silence(1.2))])
+    partials = streamed(recognizer.stream(method=method), audio, [3000])[:-1]
+    expected, continued, spelled = [tokenizer.decode(each.token_ids) for each in partials], tokenizer.continued, []
+    monkeypatch.setattr(tokenizer, "continued", lambda text, ids: spelled.append(len(ids)) or continued(text, ids))
+    assert [each.text for each in partials] == expected
+    assert expected[-1] == tokenizer.policy.normalise(" ".join(sentences))
+    assert max(spelled) <= 6
+
+
 def test_a_long_stream_holds_only_its_text(tones):
     recognizer, say = tones
     stream, packet = recognizer.stream(method="beam"), np.concatenate([say("A B"), silence(1.2)])

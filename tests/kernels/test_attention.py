@@ -1,11 +1,15 @@
 """The Triton attention weights against the plain ones, and those against their definition."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from asr_recipe.graphs import Graphed
-from asr_recipe.kernels import triton_kernels
 from asr_recipe.kernels.attention import attention_weights
+from tests.kernels.results import output_and_gradients
+
+results = partial(output_and_gradients, leaves=2)
 
 # batch, frames, heads, query width, mask by query, penalty, dtype
 CASES = [
@@ -43,13 +47,6 @@ def from_projection(projection, position_key, forbidden, penalty):
     width = (projection.shape[2] - 8 - 4 * heads) // 2
     parts = projection[1:-1, :, :-8].split([width, width, 4 * heads], -1)
     return attention_weights(*(x.unflatten(2, (heads, -1)) for x in parts), position_key, forbidden, penalty)
-
-
-def results(function, inputs, triton):
-    with triton_kernels(triton):
-        weights = function(*inputs)
-    grad = torch.arange(weights.numel(), device=weights.device).view(weights.shape) ** 2 % 1009 % 17 / 4 - 2
-    return weights, *torch.autograd.grad(weights, inputs[:2], grad.to(weights.dtype))
 
 
 def assert_equals_plain(function, inputs):

@@ -1,12 +1,16 @@
 """The Triton depthwise convolution against the plain one, and that against PyTorch's, chunk by chunk."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from asr_recipe.graphs import Graphed
-from asr_recipe.kernels import triton_kernels
 from asr_recipe.kernels.depthwise import depthwise_conv
+from tests.kernels.results import output_and_gradients
+
+results = partial(output_and_gradients, leaves=3)
 
 # x's shape, kernel, padding, chunk, dtype
 CASES = [
@@ -33,13 +37,6 @@ def make_inputs(shape, kernel, padding, chunk, dtype, device="cpu"):
     x = F.pad(torch.randn(shape), (0, 0, 0, 0, 0, 0, 1, 1), value=torch.nan).to(device, dtype)[1:-1]  # for stray reads
     leaves = x, torch.randn(shape[3], 1, *kernel).to(device), torch.randn(shape[3]).to(device)
     return *(x.requires_grad_() for x in leaves), padding, chunk.to(device) if torch.is_tensor(chunk) else chunk
-
-
-def results(function, inputs, triton):
-    with triton_kernels(triton):
-        output = function(*inputs)
-    grad = torch.arange(output.numel(), device=output.device).view(output.shape) ** 2 % 1009 % 17 / 4 - 2
-    return output, *torch.autograd.grad(output, inputs[:3], grad.to(output.dtype))
 
 
 def assert_equals_plain(function, inputs):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from asr_recipe.kernels.attention import _Penalised
+from asr_recipe.kernels.attention import SCORE_LIMIT, penalised
 from asr_recipe.model import gradients
 from asr_recipe.model.blocks import swoosh_l, swoosh_r
 from asr_recipe.model.regulariser import Regulariser
@@ -73,8 +73,8 @@ def test_the_score_penalty_equals_icefalls_whatever_the_padding(stored, padding)
         torch.nn.functional.pad(stored[f"score_penalty.{key}"], (0, padding, 0, padding), value=fill)
         for key, fill in (("x", 50), ("grad_out", 0), ("grad_in", 0))
     )
-    penalty = 1e-4 * (torch.arange(6 + padding) < 6).expand(2, -1)
-    actual = torch.autograd.grad(_Penalised.apply(x.requires_grad_(), penalty), x, grad)[0]
+    real = torch.arange(6 + padding) < 6
+    actual = torch.autograd.grad(penalised(x.requires_grad_(), real, 1e-4 * real[:, None], SCORE_LIMIT), x, grad)[0]
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
 
 

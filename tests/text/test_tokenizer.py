@@ -1,3 +1,4 @@
+import functools
 import pickle
 import random
 
@@ -74,6 +75,16 @@ def test_any_ids_give_valid_text_whose_words_are_spelled_by_their_spans(bilingua
         assert "\ufffd" not in text
         assert [word for word, _, _ in spans] == split_words(text)
         assert [bilingual.decode(ids[first:end]) for _, first, end in spans] == split_words(text)
+
+
+def test_a_text_continued_between_any_two_characters_equals_the_whole(bilingual):
+    rng = random.Random(0)
+    for _ in range(300):
+        words = [bilingual.encode(word) for word in rng.choices(["a", "play", "你", "好", "é"], k=5)]
+        parts = [rng.choice([ids, ids[:1], ids[1:], []]) for ids in words]
+        parts = [ids[: bilingual.partial_length(ids)] for ids in parts]
+        text = functools.reduce(bilingual.continued, parts, "")
+        assert text.rstrip(" ") == bilingual.decode([token for ids in parts for token in ids])
 
 
 def test_d8_a_literal_blank_is_never_id_0(tmp_path):

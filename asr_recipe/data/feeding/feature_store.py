@@ -185,4 +185,4 @@ def _report_failures(index: Index, may_fail: bool) -> None:
                 remove(part)  # so that the next run tries these again
         raise UserError(summary)
     if causes:
-        log.warning(summary)
+        log.warning(f"{summary}\nIf the cause was passing, delete {index.folder.parent} to try again")
