@@ -10,7 +10,10 @@ import torch
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_OPTIONS: dict[str, Any] = {"layout_optimization": False}  # convolutions are channels-last already
+_OPTIONS: dict[str, Any] = {
+    "layout_optimization": False,  # convolutions are channels-last already
+    "triton.coalesce_tiling_analysis": False,  # it is for fixed sizes, and in PyTorch 2.11 it fails on ours
+}
 _active = False
 
 

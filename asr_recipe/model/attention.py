@@ -34,9 +34,15 @@ class AttentionWeights(nn.Module):
         self.position_proj = scaled_linear(encoding_dim, self.sizes[2], 0.05, bias=False)
 
     def forward(
-        self, x: Tensor, encoding: Tensor, forbidden: Tensor, caches: Caches, regulariser: Regulariser
+        self,
+        x: Tensor,
+        encoding: Tensor,
+        forbidden: Tensor,
+        penalty: Tensor | None,
+        caches: Caches,
+        regulariser: Regulariser,
     ) -> Tensor:
-        """[B, heads, queries, keys]; `forbidden` broadcasts against that."""
+        """[B, heads, queries, keys]; see `attention_weights`."""
         query, key, position_query = self.in_proj(x).split(self.sizes, dim=-1)
         key = regulariser.balance(key, Balance(0.4, 0.6, 0, 100, probability=0.025))
         key = caches.with_past("key", regulariser.whiten(key, ramp(3, 6), 0.025, groups=self.heads))
@@ -44,7 +50,7 @@ class AttentionWeights(nn.Module):
         if regulariser.active:
             position_key = position_key * regulariser.survivors(((0, 0.5), (4000, 0)))
         query, key, position_query = (_split_heads(part, self.heads) for part in (query, key, position_query))
-        return attention_weights(query, key, position_query, position_key, forbidden, regulariser.score_penalty())
+        return attention_weights(query, key, position_query, position_key, forbidden, penalty)
 
 
 class SelfAttention(nn.Module):

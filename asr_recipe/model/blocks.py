@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr_recipe.features import length_mask
+from asr_recipe.compiling import region
 from asr_recipe.model.regulariser import Regulariser, ramp
 
 Weighted = TypeVar("Weighted", nn.Linear, nn.Conv1d)
@@ -92,10 +92,18 @@ class Downsample(nn.Module):
         self.bias = nn.Parameter(torch.zeros(factor))
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        batch, frames, dim = x.shape
-        groups = (frames + self.factor - 1) // self.factor
-        last = x.gather(1, (lengths - 1).clamp(min=0)[:, None, None].expand(batch, 1, dim))
-        x = F.pad(x, (0, 0, 0, groups * self.factor - frames))
-        x = torch.where(length_mask(lengths, groups * self.factor)[..., None], x, last)
-        averaged = (x.reshape(batch, groups, self.factor, dim) * self.bias.softmax(0)[:, None]).sum(2)
-        return averaged, (lengths + self.factor - 1) // self.factor
+        groups = (x.shape[1] + self.factor - 1) // self.factor
+        shares = self.bias.softmax(0)
+        places = torch.arange(self.factor, device=x.device)
+        with_later = (shares * (places >= places[:, None])).sum(1)
+        to_last = (lengths - 1)[:, None, None] - self.factor * torch.arange(groups, device=x.device)[:, None] - places
+        weights = torch.where(to_last == 0, with_later, shares * (to_last > 0))
+        return _weighted_groups(x, weights, self.factor), (lengths + self.factor - 1) // self.factor
+
+
+@region
+def _weighted_groups(x: Tensor, weights: Tensor, factor: int) -> Tensor:
+    """Each group of frames of `x` [B, T, C], summed by `weights` [B, groups, factor]."""
+    # A whole spare group: padding that may be empty would be a second case for the compiler.
+    x = F.pad(x, (0, 0, 0, factor))[:, : weights.shape[1] * factor]
+    return (x.reshape(x.shape[0], -1, factor, x.shape[2]) * weights[..., None]).sum(2)

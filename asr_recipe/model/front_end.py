@@ -69,5 +69,5 @@ class FrontEnd(nn.Module):
 @region
 def _activate(x: Tensor, max_magnitude: float, gradient_scale: float, regulariser: Regulariser) -> Tensor:
     x = x.view(*x.shape[:2], *map(int, x.shape[2:]))  # tells the compiler that these sizes never change
-    x = regulariser.scale_gradient(x, gradient_scale)
-    return swoosh_r(regulariser.balance(x, Balance(0.05, 0.95, 0.2, max_magnitude)))
+    x = regulariser.balance(x, Balance(0.05, 0.95, 0.2, max_magnitude))
+    return swoosh_r(regulariser.scale_gradient(x, gradient_scale))

@@ -23,6 +23,8 @@ class Frames(NamedTuple):
     forbidden: Tensor  # [B, 1, T or 1, keys]
     encoding: Tensor  # [T + keys, P]
     chunks: Chunks | None  # None in a non-causal model
+    score_penalty: Tensor | None  # [B, T]
+    channel_mask: Tensor | None  # [B, 1, dim]
 
 
 class FeedForward(nn.Module):
@@ -69,7 +71,7 @@ class Layer(nn.Module):
     def forward(self, start: Tensor, frames: Frames, caches: Caches, reg: Regulariser, keep: Tensor | None) -> Tensor:
         """`keep` is 0 for the utterances that skip this layer."""
         weights = self.attention_weights(
-            start, frames.encoding, frames.forbidden, caches.within("attention_weights"), reg
+            start, frames.encoding, frames.forbidden, frames.score_penalty, caches.within("attention_weights"), reg
         )
         keep_attention = reg.keep(MODULE_SKIP, start)
 
@@ -95,4 +97,5 @@ class Layer(nn.Module):
         x = feed_forward(x, self.feed_forward3, 0.2, 4)
         x = self.norm(reg.balance(x, Balance(0.45, 0.55, 0.2, 4)), reg)
         x = self.bypass(start, x, reg, keep)
-        return reg.whiten(reg.balance(x, Balance(0.45, 0.55, 0.1, 4)), ramp(4, 12))
+        x = reg.whiten(reg.balance(x, Balance(0.45, 0.55, 0.1, 4)), ramp(4, 12))
+        return x if frames.channel_mask is None else x * frames.channel_mask

@@ -1,7 +1,7 @@
 """Zipformer's training-time dropout, skipping and constraints, without any host decision inside a step.
 
 icefall tosses a coin at every Balancer and Whiten. Here all of them act together on every fourth batch, each with its
-strength multiplied by four times icefall's probability, so a step takes one of just two paths.
+strength multiplied by four times icefall's probability, so a step launches one of just two sequences of kernels.
 """
 
 from dataclasses import dataclass, field, replace
@@ -44,7 +44,7 @@ class Regulariser:
     """Passed down through the model. The default one leaves everything as it is, which is inference."""
 
     count: Tensor | None = None  # where the schedules stand; a device scalar
-    constrain: bool = False  # true on one batch in RHYTHM
+    constrain: bool | Tensor = False  # true on one batch in RHYTHM; as a host tensor, one compilation serves both
     valid: Tensor | None = None  # [B, T], false on padding
     known: dict[Schedule, Tensor] = field(default_factory=dict)  # most schedules recur in every layer
 
@@ -87,34 +87,36 @@ class Regulariser:
         return self.survivors(rate, x.shape[0], *[1] * (x.ndim - 1)).to(x.dtype) if self.active else None
 
     def balance(self, x: Tensor, site: Balance) -> Tensor:
-        if not self.constrain:
-            return x
-        limits = torch.stack([self.value(limit) for limit in site[:4]])
-        strength = 0.04 * RHYTHM * self.value(site.probability)
-        return gradients.corrected(x, gradients.balance, self._valid_like(x), limits, strength)
+        return self._constrained(x, "balance", *map(_as_ramp, site[:4]), _as_ramp(site.probability, 0.04 * RHYTHM))
 
     def whiten(self, x: Tensor, limit: Schedule, strength: float = 0.01, groups: int = 1) -> Tensor:
-        if not self.constrain:
+        if self.constrain is False:
             return x
-        settings = self._valid_like(x), self.value(limit), self.value(0.25 * RHYTHM * strength)
-        return gradients.corrected(x.unflatten(-1, (groups, -1)), gradients.whiten, *settings).flatten(-2)
+        grouped = x.unflatten(-1, (groups, -1))
+        return self._constrained(grouped, "whiten", _as_ramp(limit), _as_ramp(strength, 0.25 * RHYTHM)).flatten(-2)
 
     def limit(self, parameter: Tensor, low: Schedule, high: Schedule) -> Tensor:
         if not self.active:
             return parameter
-        limits = torch.stack([self.value(low), self.value(high)])
-        return gradients.corrected(parameter, gradients.keep_within, limits, self.survivors(0.4))
+        return gradients.kept_within(parameter, torch.stack([self.value(low), self.value(high)]), self.survivors(0.4))
 
-    def score_penalty(self) -> Tensor | None:
+    def score_penalty(self, valid: Tensor) -> Tensor | None:
         """[B, T]: the gradient that each frame's attention scores get when they are too large."""
-        return self.value(0.1 * RHYTHM * 1e-4) * self.valid if self.constrain and self.valid is not None else None
+        return None if self.constrain is False else self.value(0.1 * RHYTHM * 1e-4 * bool(self.constrain)) * valid
 
     def scale_gradient(self, x: Tensor, scale: float) -> Tensor:
         return torch.lerp(x.detach(), x, scale) if self.active and scale != 1 else x
 
-    def _valid_like(self, x: Tensor) -> Tensor:
-        assert self.valid is not None
-        return self.valid.view(*self.valid.shape, *[1] * (x.ndim - 2))
+    def _constrained(self, x: Tensor, kind: str, *ramps: gradients.Ramp) -> Tensor:
+        if self.constrain is False:
+            return x
+        assert self.count is not None and self.valid is not None
+        return gradients.constrained(x, kind, list(ramps), self.count, self.valid, torch.as_tensor(self.constrain))
+
+
+def _as_ramp(schedule: Schedule, scale: float = 1.0) -> gradients.Ramp:
+    (_, first), (end, last) = schedule if isinstance(schedule, tuple) else ((0, schedule), (1, schedule))
+    return scale * first, scale * last, end
 
 
 INFERENCE = Regulariser()

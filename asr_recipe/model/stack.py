@@ -4,8 +4,10 @@ import copy
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asr_recipe.compiling import region
 from asr_recipe.features import length_mask
 from asr_recipe.model.attention import position_encoding
 from asr_recipe.model.blocks import Bypass, Downsample
@@ -43,21 +45,28 @@ class Stack(nn.Module):
         """[B, T, dim] at 50 Hz, in and out. `channel_keep` [B, 1, 2] is for the two halves of the maskable channels."""
         factor = self.shape.factor
         x, lengths = self.downsample(start, lengths) if factor > 1 else (start, lengths)
-        frames = self._frames(x.shape[1], lengths, chunking, caches, regulariser)
-        regulariser = regulariser.over(frames.valid)
-        channel_mask = self._channel_mask(channel_keep)
-        x = x if channel_mask is None else x * channel_mask
+        frames = self._frames(x.shape[1], lengths, chunking, caches, regulariser, channel_keep)
+        within = regulariser.over(frames.valid)
+        x = x if frames.channel_mask is None else x * frames.channel_mask
         for i, layer in enumerate(self.layers):
             with caches.apart(str(i)) as own:
-                x = layer(x, frames, own, regulariser, regulariser.keep(self.skip_rates[i], x))
-            x = x if channel_mask is None else x * channel_mask
-        if factor == 1:
-            return x
-        repeated = x[:, :, None].expand(-1, -1, factor, -1).flatten(1, 2)
+                x = layer(x, frames, own, within, regulariser.keep(self.skip_rates[i], x))
+        return x if factor == 1 else self._upsampled(start, x, regulariser)
+
+    @region
+    def _upsampled(self, start: Tensor, x: Tensor, regulariser: Regulariser) -> Tensor:
+        # With a spare group, the cut below is never a case of its own for the compiler.
+        repeated = F.pad(x, (0, 0, 0, 1))[:, :, None].expand(-1, -1, self.shape.factor, -1).flatten(1, 2)
         return self.bypass(start, repeated[:, : start.shape[1]], regulariser)
 
     def _frames(
-        self, count: int, lengths: Tensor, chunking: Chunking | None, caches: Caches, regulariser: Regulariser
+        self,
+        count: int,
+        lengths: Tensor,
+        chunking: Chunking | None,
+        caches: Caches,
+        regulariser: Regulariser,
+        channel_keep: Tensor | None,
     ) -> Frames:
         factor, device = self.shape.factor, lengths.device
         valid = length_mask(lengths, count)
@@ -74,7 +83,10 @@ class Stack(nn.Module):
         encoding = position_encoding(count, keys, self.encoding_dim, device)
         size = None if chunking is None else chunking.size // factor
         chunks = Chunks.of(size, lengths, count, self.shape.kernel) if self.causal else None
-        return Frames(valid, forbidden, regulariser.dropout(encoding, 0.15, shared_over_time=False), chunks)
+        encoding = regulariser.dropout(encoding, 0.15, shared_over_time=False)
+        return Frames(
+            valid, forbidden, encoding, chunks, regulariser.score_penalty(valid), self._channel_mask(channel_keep)
+        )
 
     def _channel_mask(self, channel_keep: Tensor | None) -> Tensor | None:
         maskable = self.shape.dim - self.shape.unmasked_dim

@@ -50,7 +50,7 @@ class Zipformer(nn.Module):
         )
         widest = x[..., :0]
         for i, (stack, shape) in enumerate(zip(self.stacks, self.config.stacks())):
-            x = x[..., : shape.dim] if shape.dim <= x.shape[-1] else F.pad(x, (0, shape.dim - x.shape[-1]))
+            x = x if x.shape[-1] == shape.dim else F.pad(x, (0, shape.dim - x.shape[-1]))  # it can also cut
             x = stack(x, lengths, chunking, Caches(state).within(str(i)), regulariser, channel_keep)
             # Each channel comes from the last stack that has it.
             widest = torch.cat([x, widest[..., shape.dim :]], dim=-1) if shape.dim < widest.shape[-1] else x

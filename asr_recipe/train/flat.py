@@ -32,7 +32,8 @@ class FlatParameters:
         return views
 
     def add_gradient(self, loss: Tensor) -> None:
-        grads = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
+        with torch.autograd.set_multithreading_enabled(False):  # the compiler's settings belong to this thread
+            grads = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
         torch._foreach_add_(self._grad_views, [grad.contiguous() for grad in grads])  # or it takes a kernel each
 
     def products(self) -> tuple[Tensor, ...]:

@@ -117,7 +117,8 @@ class TrainStep:
     def accumulate(self, inputs: Inputs, chunking: Any, constrain: bool) -> Sums:
         """Add one batch's gradient. `chunking` is None, or a size and a left context."""
         _, count, warmth, latency_scale = self._schedule
-        regulariser = Regulariser(count, constrain) if self.config.regularise else INFERENCE
+        switch = torch.tensor(constrain) if self._compiles else constrain
+        regulariser = Regulariser(count, switch) if self.config.regularise else INFERENCE
         chunking = None if chunking is None else Chunking(*chunking)
         autocast = torch.autocast(self.world.device.type, self.precision, enabled=self.precision != torch.float32)
         with triton_kernels(self.config.kernels), autocast:
@@ -148,5 +149,9 @@ class TrainStep:
             return inputs._replace(tokens=F.pad(inputs.tokens, (0, -inputs.tokens.shape[1] % 8)))
         return inputs
 
+    @property
+    def _compiles(self) -> bool:
+        return self.compiled and bool(self._shapes)
+
     def _regions(self, learn: bool) -> Any:
-        return compiled_regions(learn) if self.compiled and self._shapes else nullcontext()
+        return compiled_regions(learn) if self._compiles else nullcontext()

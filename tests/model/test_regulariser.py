@@ -19,16 +19,22 @@ def stored(reference):
     return load_file(reference / "training/regularisers.safetensors")
 
 
+def constrained(x, kind, settings, valid, active=True):
+    """Each setting is a quarter of the way along a ramp."""
+    ramps = [(0, 4 * value, 400) for value in settings]
+    return gradients.constrained(x[None], kind, ramps, t(100.0), valid[None], t(active))[0]
+
+
 def gradient(case, x, grad, valid):
     x = x.clone().requires_grad_()
     if case["kind"] == "balancer":
-        limits = t([case[name] for name in ("min_positive", "max_positive", "min_abs", "max_abs")])
-        y = gradients.corrected(x, gradients.balance, valid, limits, t(case["grad_scale"]))
+        names = "min_positive", "max_positive", "min_abs", "max_abs", "grad_scale"
+        y = constrained(x, "balance", [case[name] for name in names], valid)
     elif case["kind"] == "whiten":
-        settings = valid, t(case["whitening_limit"]), t(case["grad_scale"])
-        y = gradients.corrected(x.unflatten(-1, (case["num_groups"], -1)), gradients.whiten, *settings).flatten(-2)
+        settings = case["whitening_limit"], case["grad_scale"]
+        y = constrained(x.unflatten(-1, (case["num_groups"], -1)), "whiten", settings, valid).flatten(-2)
     else:
-        y = gradients.corrected(x, gradients.keep_within, t([case["min"], case["max"]]), t(True))
+        y = gradients.kept_within(x, t([case["min"], case["max"]]), t(True))
     assert torch.equal(y, x)
     return torch.autograd.grad(y, x, grad)[0]
 
@@ -41,7 +47,7 @@ def test_gradients_equal_icefalls_whatever_the_padding(reference, stored, name, 
         stored[f"{name}.{key}"].movedim(case.get("channel_dim", -1), -1) for key in ("x", "grad_out", "grad_in")
     )
     extra = torch.zeros(padding, *x.shape[1:])
-    valid = (torch.arange(len(x) + padding) < len(x)).view(-1, *[1] * (x.ndim - 1))
+    valid = torch.arange(len(x) + padding) < len(x)
     actual = gradient(case, torch.cat([x, extra + 50]), torch.cat([grad, extra]), valid)
     assert ((actual[: len(x)] - expected).abs() <= 1e-5 * expected.abs().clamp(min=1)).all()
     assert not actual[len(x) :].any()
@@ -80,6 +86,23 @@ def test_the_score_penalty_equals_icefalls_whatever_the_padding(stored, padding)
 
 def test_a_nearly_constant_channel_gets_a_correction_of_the_usual_size():
     torch.manual_seed(0)
-    x, grad, valid = 0.3 + 3e-5 * torch.randn(200, 50), torch.ones(200, 50), torch.ones(200, 1, dtype=torch.bool)
-    correction = gradients.balance(grad, x, valid, t([0.1, 0.9, 0.2, 10]), t(0.04)) - grad
+    x, valid = (0.3 + 3e-5 * torch.randn(200, 50)).requires_grad_(), torch.ones(200, dtype=torch.bool)
+    correction = torch.autograd.grad(constrained(x, "balance", [0.1, 0.9, 0.2, 10, 0.04], valid).sum(), x)[0] - 1
     torch.testing.assert_close(correction.square().mean(0).sqrt(), torch.full((50,), 0.04), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("balance", [0.45, 0.55, 0.2, 1, 0.1]), ("whiten", [2, 0.1])])
+def test_a_constraint_acts_alike_in_bfloat16_and_not_at_all_when_switched_off(kind, settings):
+    torch.manual_seed(0)
+    x = (3 + torch.randn(900, 1, 4) @ torch.randn(4, 40) + torch.randn(900, 1, 40)).bfloat16()
+    grad, valid = torch.randn_like(x), torch.arange(900) < 800
+    grad[800:] = 0
+
+    def correction(dtype, active=True):
+        leaf = x.to(dtype).requires_grad_()
+        return torch.autograd.grad(constrained(leaf, kind, settings, valid, active), leaf, grad.to(dtype))[0] - grad
+
+    exact = correction(torch.float32)
+    assert exact.norm() > 0.05 * grad.float().norm()
+    assert (correction(torch.bfloat16) - exact).norm() < 0.03 * exact.norm()
+    assert not correction(torch.bfloat16, active=False).any()
