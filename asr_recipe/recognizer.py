@@ -20,7 +20,7 @@ from asr_recipe.inference.sources import blocks_of
 from asr_recipe.inference.stream import Stream, advance
 from asr_recipe.model.folder import ModelFolder
 from asr_recipe.search.alignment import CtcAlignment, TransducerAlignment
-from asr_recipe.search.base import Hypothesis
+from asr_recipe.search.hypothesis import EMPTY
 from asr_recipe.search.options import DecodeOptions
 from asr_recipe.search.scorers import TransducerScorer
 
@@ -121,7 +121,7 @@ class Recognizer:
             if isinstance(scorer, TransducerScorer)
             else CtcAlignment(scorer, tokens)
         )
-        state, hypotheses = search.start(1), [[Hypothesis()] * search.width]
+        state, hypotheses = search.start(1), [[EMPTY] * search.width]
         for piece in self._pieces(audio, channel):
             frames, counts, restarts = decoder.encode(self._features([piece], decoder))
             state, hypotheses = search.advance(state, hypotheses, frames, counts, [piece.start], restarts)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, PADDING
 from asr_recipe.inference.engine import Engine
-from asr_recipe.inference.result import KnownText, Result, Span
+from asr_recipe.inference.result import KnownText, Result
 from asr_recipe.model.asr_model import AsrModel
-from asr_recipe.search.base import Hypothesis
+from asr_recipe.search.hypothesis import EMPTY, Hypothesis
 from asr_recipe.search.options import DecodeOptions
 from asr_recipe.search.rescoring import second_pass_scores
 from asr_recipe.search.restarts import restarts
@@ -50,7 +50,7 @@ class Decoder:
         """Utterances [T, 80], with the encoder frame at which each starts and the second at which it ends."""
         search, encoder, results = self.search, self.model.encoder, {}
         for rows in batches([len(row) for row in features], self.search_seconds * FRAMES_PER_SECOND):
-            empty, offsets = [[Hypothesis()] * search.width] * len(rows), [starts[i] for i in rows]
+            empty, offsets = [[EMPTY] * search.width] * len(rows), [starts[i] for i in rows]
             with self.engine.lock:
                 frames, counts, marks = self.encode([features[i] for i in rows])
                 state, hypotheses = search.advance(search.start(len(rows)), empty, frames, counts, offsets, marks)
@@ -80,7 +80,8 @@ class Decoder:
             # Unlike pad_sequence, this is not one copy for each row.
             inputs = torch.cat([part for row in features[rows] for part in (row, filler[len(row) : longest])])
             inputs = inputs.view(-1, longest, NUM_BINS).to(self.device, torch.float32)
-            with self.engine.encoding(self.device):
+            # A single row, or a very short one, would be compiled as a case of its own.
+            with self.engine.encoding(self.device, learn=len(batch) > 1 and longest > FRAMES_PER_SECOND):
                 frames[rows, :count], _ = self.model.encode(inputs, on_device[rows], self.chunking)
             marks[rows, :count] = restarts(inputs, count)
         return frames, counts, marks
@@ -103,13 +104,15 @@ class Decoder:
         known: KnownText | None = None,
     ) -> Result:
         """The best hypothesis, with its runners-up."""
-        first, *others = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: self.options.nbest]
 
         def of(slot: int, runners_up: Sequence[Result] = ()) -> Result:
-            spans = [Span(hypotheses[slot], after)]
+            spans = ((hypotheses[slot], after),)
             return Result(spans, self.tokenizer, self.frame_seconds, scores[slot], duration, final, runners_up, known)
 
-        return of(first, [of(slot) for slot in others if scores[slot] > -math.inf] if others else ())
+        if self.options.nbest == 1:
+            return of(scores.index(max(scores)))
+        first, *others = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: self.options.nbest]
+        return of(first, [of(slot) for slot in others if scores[slot] > -math.inf])
 
 
 def batches(lengths: Sequence[int], limit: float) -> Iterator[list[int]]:

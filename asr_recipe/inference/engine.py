@@ -12,6 +12,7 @@ import torch
 
 from asr_recipe.compiling import compiled_regions
 from asr_recipe.errors import require
+from asr_recipe.kernels import triton_kernels
 
 KEPT = 12  # parts, with their graphs, that the fast path holds on to while nothing uses them
 Part = TypeVar("Part")
@@ -47,8 +48,8 @@ def fast_engine(device: torch.device) -> Engine:
 
 
 @contextmanager
-def _encoding(dtype: torch.dtype, compiles: bool, device: torch.device) -> Iterator[None]:
+def _encoding(dtype: torch.dtype, compiles: bool, device: torch.device, learn: bool = True) -> Iterator[None]:
     """In float32, a caller's own autocast stands."""
     precision = nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype, cache_enabled=False)
-    with precision, compiled_regions() if compiles else nullcontext():
+    with precision, triton_kernels(compiles), compiled_regions(learn) if compiles else nullcontext():
         yield

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asr_recipe.search.base import Hypothesis
+from asr_recipe.search.hypothesis import Hypothesis, emissions
 from asr_recipe.text.policy import join_words
 from asr_recipe.text.tokenizer import Tokenizer
 
 WORD_TAIL = 0.24  # seconds that a word lasts from its last token, unless the next word or the audio's end comes first
+# The tokens of a hypothesis, from the start or from an earlier link of it. No word crosses two spans.
+Span = tuple[Hypothesis, Hypothesis | None]
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,6 @@ class Word:
     emitted: float  # the frame that gave its last token, which a causal model may put just after the audio's end
 
 
-class Span(NamedTuple):
-    """The tokens of a hypothesis, from the start or from an earlier link of it. No word crosses two spans."""
-
-    hypothesis: Hypothesis
-    after: Hypothesis | None = None
-
-
 class KnownText(NamedTuple):
     """A stream's text up to a link of its hypotheses, so that a partial result spells only what has come since."""
 
@@ -39,7 +34,7 @@ class KnownText(NamedTuple):
 
     def up_to(self, hypothesis: Hypothesis, tokenizer: Tokenizer) -> "KnownText":
         """Its link is None if the hypothesis ends inside a character."""
-        tokens = _tokens(hypothesis.emissions(self.link))
+        tokens = _tokens(emissions(hypothesis, self.link))
         whole = tokenizer.partial_length(tokens)
         return KnownText(tokenizer.continued(self.text, tokens[:whole]), hypothesis if whole == len(tokens) else None)
 
@@ -74,7 +69,7 @@ class Result:
     @cached_property
     def text(self) -> str:
         if self._known is not None:
-            return self._known.up_to(self._spans[0].hypothesis, self._tokenizer).text.rstrip(" ")
+            return self._known.up_to(self._spans[0][0], self._tokenizer).text.rstrip(" ")
         texts = [self._tokenizer.decode(_tokens(span)) for span in self._emissions]
         return texts[0] if len(texts) == 1 else join_words(filter(None, texts))
 
@@ -97,7 +92,7 @@ class Result:
 
     @cached_property
     def _emissions(self) -> list[np.ndarray]:
-        spans = [hypothesis.emissions(after) for hypothesis, after in self._spans]
+        spans = [emissions(hypothesis, after) for hypothesis, after in self._spans]
         if not self.final:
             spans[-1] = spans[-1][: self._tokenizer.partial_length(_tokens(spans[-1]))]
         return spans
@@ -122,8 +117,8 @@ def joined(parts: list[Result], nbest: int) -> Result:
     return replace(whole[0], _runners_up=whole[1:])
 
 
-def _tokens(emissions: np.ndarray) -> list[int]:
-    return emissions["token"].tolist()
+def _tokens(emitted: np.ndarray) -> list[int]:
+    return emitted["token"].tolist()
 
 
 def _rounded_down(seconds: float) -> float:

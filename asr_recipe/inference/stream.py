@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,8 @@ from asr_recipe.inference.decoder import Decoder
 from asr_recipe.inference.result import KnownText, Result
 from asr_recipe.inference.sources import checked
 from asr_recipe.model.streaming import State
-from asr_recipe.search.base import Hypothesis, Search
+from asr_recipe.search.base import Search
+from asr_recipe.search.hypothesis import EMPTY, Hypothesis, emissions, last_frame
 
 # In encoder frames: the most that a stream keeps to rescore (30 s), and how much of a pause leads the next segment in.
 RESCORED_FRAMES, LEAD_IN_FRAMES = 750, 10
@@ -34,7 +36,7 @@ class Stream:
         # A stream's tensors are rows in the tables of these two, which it shares with the streams of its kind.
         self._encoder = engine.shared(chunking, lambda: ChunkEncoder(model, fbank, chunking, engine))
         self._search_states = engine.shared(decoder.kind, lambda: StateTable(start))
-        self._hypotheses = [Hypothesis()] * search.width
+        self._hypotheses = [EMPTY] * search.width
         [self._scores] = _scores(search, start)
         self._kept = -1  # the slot that was chosen at a pause, until the search's state has dropped the others
         self._rescored = 0.0  # what second passes have added to the settled hypothesis
@@ -69,7 +71,7 @@ class Stream:
         return self._result(self._final, self._settled)
 
     def _result(self, final: bool, after: Hypothesis | None = None) -> Result:
-        scores = [score + self._rescored for score in self._scores[final]]
+        scores = [score + self._rescored for score in self._scores[int(final)].tolist()]
         duration = self._windows.received / self._windows.fbank.sample_rate
         known = self._known if after is None and not final else None
         return self._decoder.result(self._hypotheses, scores, duration, final, after, known)
@@ -79,32 +81,32 @@ class Stream:
         best = self._hypotheses[0]
         if best is self._settled:
             return
-        last_frame = best.emissions(best.previous)["frame"].item(-1)
-        if (self._frames - last_frame) * self._decoder.frame_seconds >= self._pause:
-            tokens = best.emissions(self._settled)["token"].tolist()
+        if (self._frames - last_frame(best)) * self._decoder.frame_seconds >= self._pause:
+            tokens = emissions(best, self._settled)["token"].tolist()
             if self._decoder.tokenizer.partial_length(tokens) == len(tokens):
                 self._settle()
 
     def _settle(self) -> None:
         width = len(self._hypotheses)
-        added = self._second_pass() if self._decoder.rescores else [0.0] * width
-        self._scores = [[score + more for score, more in zip(scores, added)] for scores in self._scores]
+        before, added = self._scores, self._second_pass() if self._decoder.rescores else [0.0] * width
+        self._scores = before + added
         if self._endpointing and (segment := self._result(True, self._settled)).text:
             self.segments.append(segment)
         if not self._final:
-            slot = self._kept = max(range(width), key=self._scores[True].__getitem__)
+            slot = self._kept = int(self._scores[1].argmax())
             self._settled, self._rescored = self._hypotheses[slot], self._rescored + added[slot]
             self._hypotheses = [self._settled] * width
             if (known := self._known.up_to(self._settled, self._decoder.tokenizer)).link is not None:
                 self._known = known
-            self._scores = [[scores[slot] - added[slot]] + [-math.inf] * (width - 1) for scores in self._scores]
+            self._scores = np.full_like(before, -math.inf)
+            self._scores[:, 0] = before[:, slot]
 
     def _second_pass(self) -> list[float]:
         """For each hypothesis's tokens since the last pause. Frames of the closing padding are left out."""
         decoder, start = self._decoder, self._frames - len(self._heard)
         end = decoder.model.encoder.output_frames(self._windows.fbank.num_frames(self._windows.received))
         heard, self._heard = self._heard[: max(0, end - start)], self._heard[-LEAD_IN_FRAMES:]
-        scores = torch.tensor(self._scores[True])
+        scores = torch.tensor(self._scores[1].tolist())
         return decoder.second_pass(heard, start, self._hypotheses, scores, self._settled).tolist()
 
 
@@ -147,9 +149,9 @@ def _search(streams: list[Stream], frames: Tensor, restarts: Tensor) -> None:
         stream._settle_at_pause()
 
 
-def _scores(search: Search, state: State) -> list[list[list[float]]]:
+def _scores(search: Search, state: State) -> np.ndarray:
     """[B, 2, K]: the hypotheses' scores if more audio follows, and if none does."""
-    return torch.stack([search.scores(state, final) for final in (False, True)], dim=1).tolist()
+    return torch.stack([search.scores(state, final) for final in (False, True)], dim=1).double().cpu().numpy()
 
 
 def _alike(kinds: Iterable[Hashable]) -> list[list[int]]:

@@ -43,9 +43,9 @@ def _correct(
     if not active.numpy():
         return
     # Dense tensors that are no views, so that few compilations serve every place.
-    tensors = (each.contiguous().detach() for each in (grad, x, valid.view(*valid.shape, *[1] * (x.ndim - 2))))
+    grad, x, valid = grad.detach(), x.contiguous().detach(), valid.view(*valid.shape, *[1] * (x.ndim - 2)).detach()
     with torch.autocast(x.device.type, enabled=False):
-        {"balance": _balance, "whiten": _whiten}[kind](*tensors, count, _table(tuple(ramps), x.device))
+        {"balance": _balance, "whiten": _whiten}[kind](grad, x, valid, count, _table(tuple(ramps), x.device))
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The frame loop that every search shares, and the hypotheses that it leaves."""
+"""The frame loop that every search shares."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -17,26 +17,10 @@ from asr_recipe.graphs import Graphed
 from asr_recipe.model.heads import BLANK
 from asr_recipe.model.streaming import State
 from asr_recipe.search.automaton import Automaton
+from asr_recipe.search.hypothesis import EMISSION, Hypothesis
 from asr_recipe.search.scorers import Scorer, TransducerScorer
 
 BLOCK = 16  # frames searched at once. Rows that have ended leave only between blocks
-EMISSION = np.dtype([("token", np.int64), ("frame", np.int64), ("log_prob", np.float32)])
-
-
-class Hypothesis(NamedTuple):
-    """A hypothesis's tokens as a chain of runs. Hypotheses share their past, so extending one takes constant time."""
-
-    run: bytes = b""  # packed `EMISSION`s: a token costs no Python object until it is read
-    previous: "Hypothesis | None" = None
-
-    def emissions(self, after: "Hypothesis | None" = None) -> np.ndarray:
-        """From the start, or from an earlier link of this chain."""
-        runs = []
-        link: Hypothesis | None = self
-        while link is not None and link is not after:
-            runs.append(link.run)
-            link = link.previous
-        return np.frombuffer(b"".join(reversed(runs)), EMISSION)
 
 
 class Step(NamedTuple):
@@ -169,7 +153,7 @@ class Search(ABC):
         packed = emissions.tobytes()
         runs = (packed[start:end] for start, end in zip([0, *ends], ends))
         return [
-            [Hypothesis(run, before[origin]) if run else before[origin] for origin, run in zip(row, runs)]
+            [(run, before[origin]) if run else before[origin] for origin, run in zip(row, runs)]
             for before, row in zip(hypotheses, origins)
         ]
 

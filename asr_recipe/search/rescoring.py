@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from asr_recipe.loss.training import ctc_loss
 from asr_recipe.model.asr_model import AsrModel
-from asr_recipe.search.base import Hypothesis
+from asr_recipe.search.hypothesis import Hypothesis, emissions
 
 
 def second_pass_scores(
@@ -25,11 +25,11 @@ def second_pass_scores(
     All are 0, so that the scores `first_pass` [K] stand, where the decoder would only guess: if the first pass heard
     no speech, or heard some before `first_frame`, where the frames begin.
     """
-    emissions = [hypothesis.emissions(after) for hypothesis in hypotheses]
-    best = emissions[int(first_pass.argmax())]
+    emitted = [emissions(hypothesis, after) for hypothesis in hypotheses]
+    best = emitted[int(first_pass.argmax())]
     if not len(best) or best["frame"][0] < first_frame:
         return torch.zeros_like(first_pass)
-    rows = [torch.tensor(row["token"].tolist(), dtype=torch.int64) for row in emissions]
+    rows = [torch.tensor(row["token"].tolist(), dtype=torch.int64) for row in emitted]
     tokens = pad_sequence(rows, batch_first=True).to(frames.device)
     lengths = tokens.new_tensor([len(frames)]), tokens.new_tensor([len(row) for row in rows])
     scores = model.attention_decoder.log_likelihood(frames[None], lengths[0], tokens, lengths[1])

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from asr_recipe.model.heads import BLANK
 from asr_recipe.model.streaming import State
-from asr_recipe.search.base import EMISSION, Hypothesis
 from asr_recipe.search.greedy import TransducerGreedy
+from asr_recipe.search.hypothesis import EMISSION, Hypothesis
 from asr_recipe.search.scorers import TdtScorer, extended_context
 
 MOST_TOKENS_PER_FRAME = 8  # only a model that is stuck reaches this
@@ -57,5 +57,5 @@ class TdtGreedy(TransducerGreedy):
                     times[row], stays[row] = times[row] + skip, 0 if skip else stays[row] + 1
         ahead = state["ahead"].new_tensor([time - length for time, length in zip(times, lengths)])
         packed = (np.array(run, EMISSION).tobytes() for run in runs)
-        extended = [[Hypothesis(run, last) if run else last] for run, [last] in zip(packed, hypotheses)]
+        extended = [[(run, last) if run else last] for run, [last] in zip(packed, hypotheses)]
         return {"context": scorer.restarted(context, pending.any(1)), "score": score, "ahead": ahead}, extended

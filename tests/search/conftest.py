@@ -5,7 +5,7 @@ import torch
 
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.model.config import ModelConfig, ZipformerConfig
-from asr_recipe.search.base import EMISSION, Hypothesis
+from asr_recipe.search.hypothesis import EMISSION, EMPTY, emissions
 
 Emission = namedtuple("Emission", EMISSION.names)
 
@@ -40,14 +40,14 @@ def run():
     def run_search(search, frames, lengths=None, piece=1000, restarts=None):
         restarts = torch.zeros_like(frames[..., 0], dtype=torch.bool) if restarts is None else restarts
         rows, lengths = len(frames), lengths or [frames.shape[1]] * len(frames)
-        state, hypotheses = search.start(rows), [[Hypothesis()] * search.width] * rows
+        state, hypotheses = search.start(rows), [[EMPTY] * search.width] * rows
         for t in range(0, frames.shape[1], piece):
             counts = [min(max(length - t, 0), piece) for length in lengths]
             part, marks = frames[:, t : t + piece], restarts[:, t : t + piece]
             state, hypotheses = search.advance(state, hypotheses, part, counts, [t] * rows, marks)
         found = []
         for row, scores in zip(hypotheses, search.scores(state, final=True).tolist()):
-            lists = ([Emission(*fields) for fields in each.emissions().tolist()] for each in row)
+            lists = ([Emission(*fields) for fields in emissions(each).tolist()] for each in row)
             alive = [(score, emissions) for score, emissions in zip(scores, lists) if score > -torch.inf]
             found.append({tuple(e.token for e in entry[1]): entry for entry in sorted(alive, reverse=True)})
             assert len(found[-1]) == len(alive), "a sequence holds two slots"

@@ -9,10 +9,10 @@ import torch
 from asr_recipe.search import alignment
 from asr_recipe.search.alignment import CtcAlignment, TransducerAlignment
 from asr_recipe.search.automaton import union
-from asr_recipe.search.base import Hypothesis
 from asr_recipe.search.beam import CtcBeam, TransducerBeam
 from asr_recipe.search.greedy import CtcGreedy, TransducerGreedy
 from asr_recipe.search.hotwords import hotword_automaton
+from asr_recipe.search.hypothesis import EMPTY, emissions
 from asr_recipe.search.scorers import CtcScorer, TransducerScorer
 
 CPU = torch.device("cpu")
@@ -113,13 +113,13 @@ def test_rows_with_their_own_hotwords_in_pieces_equal_each_alone_and_whole(heads
         search = beam_search(model, head, 4, {"hotwords": automata[row]}, pooling)
         [alone] = run(search, frames[row : row + 1], [lengths[row]])
         assert list(found) == list(alone)
-        for (score, emissions), (expected_score, expected) in zip(found.values(), alone.values()):
+        for (score, emitted), (expected_score, expected) in zip(found.values(), alone.values()):
             assert score == pytest.approx(expected_score, abs=1e-3)
-            assert [emission.frame for emission in emissions] == [emission.frame for emission in expected]
+            assert [emission.frame for emission in emitted] == [emission.frame for emission in expected]
 
 
 def whole(search, frames):
-    empty, restarts = [[Hypothesis()] * search.width], torch.zeros(frames.shape[:2], dtype=torch.bool)
+    empty, restarts = [[EMPTY] * search.width], torch.zeros(frames.shape[:2], dtype=torch.bool)
     return search.advance(search.start(1), empty, frames, [frames.shape[1]], [0], restarts)
 
 
@@ -139,7 +139,7 @@ def test_alignment_is_the_likeliest_path_of_the_transcript(heads, head, context)
         best, times = max(((s, times) for said, times, s in paths if said == tokens), default=(-math.inf, None))
         assert float(score) == pytest.approx(best, abs=1e-4)
         if times:
-            assert [emission[:2] for emission in row[slot].emissions().tolist()] == list(zip(tokens, times))
+            assert [emission[:2] for emission in emissions(row[slot]).tolist()] == list(zip(tokens, times))
 
 
 @pytest.mark.parametrize("head", ["transducer", "ctc"])
@@ -152,7 +152,7 @@ def test_a_narrow_band_follows_a_long_transcript(heads, run, monkeypatch, head):
     state, [row] = whole(search, frames)
     score, slot = search.scores(state, final=True)[0].max(0)
     assert len(tokens) > 150
-    assert tuple(row[slot].emissions()["token"]) == tokens
+    assert tuple(emissions(row[slot])["token"]) == tokens
     assert score >= run(greedy, frames)[0][tokens][0] - 1e-3
 
 
