@@ -5,7 +5,7 @@ import torch
 from asr_recipe.model.config import ModelConfig
 
 SMALL_MODEL = 2_000_000  # parameters; below this, uncompiled casts to bfloat16 cost a CPU more than they save
-SAVED_BY_COMPILING = 0.3  # of a step's time
+SAVED_BY_COMPILING = 0.25  # of a step's time
 TRIAL_SECONDS = 30  # a run starts uncompiled, so that a quick trial or a mistake does not wait for the compiler
 
 
@@ -25,7 +25,7 @@ def first_compiled_step(
     if device.type != "cpu":
         return None  # until the compiled step has passed `pytest -m gpu`
     # Rough seconds on one core.
-    compiling = 120 + 120 * model.encoder.kinds_of_layer()
+    compiling = 90 + 55 * model.encoder.kinds_of_layer()
     step = step_seconds * (0.005 + 2.5e-9 * parameters)
     if compiling > SAVED_BY_COMPILING * steps * step:
         return None
