@@ -1,6 +1,6 @@
 """The training forward pass: one batch to its loss. It compiles whole and never reads a device value."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,7 @@ from asr_recipe.model.attention_decoder import LABEL_SMOOTHING
 from asr_recipe.model.regulariser import Regulariser
 from asr_recipe.model.streaming import Chunking
 
-# On a CPU, compiling the losses costs more than it saves.
-_COMPILED = {function: region(function) for function in (transducer_losses, ctc_loss)}
+_transducer_losses, _ctc_loss = region(transducer_losses), region(ctc_loss)
 
 
 class Inputs(NamedTuple):
@@ -62,14 +61,12 @@ def objective(
     loss, sums = torch.zeros_like(warmth), {"frames": frame_lengths.sum()}
     left_out = torch.zeros_like(frame_lengths, dtype=torch.bool)
 
-    def fastest(function: Any) -> Any:
-        return _COMPILED[function] if frames.is_cuda and config.backend != "k2" else function
-
     if model.config.transducer:
         valid = length_mask(token_lengths + (frame_lengths > 0), tokens.shape[1] + 1)
         predicted = model.predictor(model.predictor.with_start(tokens), regulariser.over(valid))
         joiner, durations = model.joiner, model.config.durations
-        simple, pruned, usable = fastest(transducer_losses)(
+        losses = transducer_losses if config.backend == "k2" else _transducer_losses  # k2 cannot be compiled
+        simple, pruned, usable = losses(
             config,
             model.simple_am(frames),
             model.simple_lm(predicted),
@@ -89,7 +86,7 @@ def objective(
 
     if model.config.ctc:
         log_probs = model.ctc_log_probs(frames, regulariser)
-        ctc, usable = fastest(ctc_loss)(log_probs, tokens, frame_lengths, token_lengths, config.backend)
+        ctc, usable = _ctc_loss(log_probs, tokens, frame_lengths, token_lengths, config.backend)
         sums["ctc"], left_out = ctc.sum(), left_out | ~usable
         loss = loss + config.ctc_weight * sums["ctc"]
         if views == 2:

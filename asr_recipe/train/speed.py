@@ -25,7 +25,7 @@ def first_compiled_step(
     if device.type != "cpu":
         return None  # until the compiled step has passed `pytest -m gpu`
     # Rough seconds on one core.
-    compiling = 90 + 55 * model.encoder.kinds_of_layer()
+    compiling = 135 + 50 * model.encoder.kinds_of_layer()
     step = step_seconds * (0.005 + 2.5e-9 * parameters)
     if compiling > SAVED_BY_COMPILING * steps * step:
         return None
