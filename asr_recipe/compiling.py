@@ -10,10 +10,9 @@ import torch
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_OPTIONS: dict[str, Any] = {
-    "layout_optimization": False,  # convolutions are channels-last already
-    "triton.coalesce_tiling_analysis": False,  # it is for fixed sizes, and in PyTorch 2.11 it fails on ours
-}
+_OPTIONS: dict[str, Any] = {"layout_optimization": False}  # convolutions are channels-last already
+if torch.__version__ < "2.13":
+    _OPTIONS["triton.coalesce_tiling_analysis"] = False  # it is for fixed sizes, and fails on the loss's backward pass
 _active = False
 
 
