@@ -11,8 +11,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _OPTIONS: dict[str, Any] = {"layout_optimization": False}  # convolutions are channels-last already
-if torch.__version__ < "2.13":
-    _OPTIONS["triton.coalesce_tiling_analysis"] = False  # it is for fixed sizes, and fails on the loss's backward pass
+if torch.__version__ < "2.13":  # its compiler fails on the losses with these: the first on a GPU, the second on a CPU
+    _OPTIONS |= {"triton.coalesce_tiling_analysis": False, "assert_indirect_indexing": False}
 _active = False
 
 
