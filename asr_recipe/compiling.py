@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,7 +14,7 @@ T = TypeVar("T")
 _OPTIONS: dict[str, Any] = {"layout_optimization": False}  # convolutions are channels-last already
 if torch.__version__ < "2.13":  # its compiler fails on the losses with these: the first on a GPU, the second on a CPU
     _OPTIONS |= {"triton.coalesce_tiling_analysis": False, "assert_indirect_indexing": False}
-_active = False
+_active = ContextVar("compiled_regions", default=False)
 
 
 def region(function: Callable[P, T]) -> Callable[P, T]:
@@ -22,7 +23,8 @@ def region(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
-        return (compiled() if not torch.compiler.is_compiling() and _active else function)(*arguments, **keywords)
+        plain = torch.compiler.is_compiling() or not _active.get()
+        return (function if plain else compiled())(*arguments, **keywords)
 
     return call
 
@@ -34,8 +36,7 @@ def compiled_regions(learn: bool = True) -> Iterator[None]:
     import torch._functorch.config
     import torch.fx.experimental._config
 
-    global _active
-    before, _active = _active, True
+    token = _active.set(True)
     try:
         with (
             torch._dynamo.config.patch(specialize_float=True, recompile_limit=64),
@@ -46,4 +47,4 @@ def compiled_regions(learn: bool = True) -> Iterator[None]:
         ):
             yield
     finally:
-        _active = before
+        _active.reset(token)

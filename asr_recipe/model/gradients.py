@@ -16,8 +16,8 @@ Ramp = tuple[float, float, float]  # a setting's first value, its last, and the 
 def constrained(x: Tensor, kind: str, ramps: list[Ramp], count: Tensor, valid: Tensor, active: Tensor) -> Tensor:
     """`x` [B, T, ...] itself, whose gradient `kind` corrects: "balance" or "whiten", with these settings.
 
-    `valid` [B, T] is false on padding. `active` is a boolean on the host. The correction
-    is hidden from the compiler, so one compiled layer serves the steps with and without it.
+    `valid` [B, T] is false on padding. `active` is a boolean on the host. The correction is hidden from the compiler,
+    so one compiled layer serves the steps with and without it.
     """
     return _Constrained.apply(x, kind, [float(number) for ramp in ramps for number in ramp], count, valid, active)
 
@@ -40,7 +40,7 @@ class _Constrained(torch.autograd.Function):
 def _correct(
     grad: Tensor, x: Tensor, count: Tensor, valid: Tensor, active: Tensor, kind: str, ramps: list[float]
 ) -> None:
-    if not active.numpy():
+    if not active:
         return
     # Dense tensors that are no views, so that few compilations serve every place.
     grad, x, valid = grad.detach(), x.contiguous().detach(), valid.view(*valid.shape, *[1] * (x.ndim - 2)).detach()

@@ -115,6 +115,7 @@ class Regulariser:
 
 
 def _as_ramp(schedule: Schedule, scale: float = 1.0) -> gradients.Ramp:
+    """A constraint's settings are constants, or one line from count 0."""
     (_, first), (end, last) = schedule if isinstance(schedule, tuple) else ((0, schedule), (1, schedule))
     return scale * first, scale * last, end
 

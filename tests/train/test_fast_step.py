@@ -1,17 +1,20 @@
 """Compiling, CUDA graphs and Triton kernels must change nothing but the speed."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 
+from asr_recipe.compiling import compiled_regions, region
 from asr_recipe.data.feeding.plan import Shape
 from asr_recipe.errors import UserError
+from asr_recipe.kernels import triton_kernels, use_triton
 from asr_recipe.model.config import ModelConfig
 from asr_recipe.model.regulariser import Regulariser
 from asr_recipe.train.objective import Inputs, objective
 from asr_recipe.train.speed import first_compiled_step
-from tests.train.small import LOSS, ONE, VALUES, NoDropping, batch, small_model, train_step
+from tests.train.small import LOSS, ONE, VALUES, NoDropping, batch, gradients, small_model, train_step
 
 # About equal in size, as a plan's batches are. On a CPU the compiler writes other code for much longer sums.
 SHAPES = [Shape(3, 61, 5), Shape(5, 47, 7), Shape(2, 87, 9)]
@@ -58,6 +61,27 @@ def test_rows_of_padding_change_nothing(views):
     torch.testing.assert_close(loose_sums, tight_sums)
     for actual, expected in zip(*(torch.autograd.grad(each, list(model.parameters())) for each in (loose, tight))):
         torch.testing.assert_close(actual, expected, atol=1e-5 + 1e-3 * expected.abs().max().item(), rtol=0)
+
+
+def test_the_switch_of_a_compiled_step_turns_the_constraints_on_and_off():
+    model = small_model()
+
+    def gradient(constrain):
+        return torch.cat(
+            [x.flatten() for x in gradients(objective, model, batch(), None, NoDropping(ONE, constrain))[1]]
+        )
+
+    on, off = gradient(True), gradient(False)
+    assert (on - off).norm() > 0.01 * off.norm()
+    torch.testing.assert_close(gradient(torch.tensor(True)), on)
+    torch.testing.assert_close(gradient(torch.tensor(False)), off)
+
+
+def test_kernels_and_compiling_hold_only_in_the_thread_that_asks_for_them():
+    is_compiled = region(lambda x: x + torch.compiler.is_compiling())
+    with triton_kernels(True), compiled_regions(), ThreadPoolExecutor(1) as other:
+        assert use_triton()
+        assert other.submit(lambda: (use_triton(), is_compiled(ONE).item())).result() == (False, 1)
 
 
 @pytest.mark.parametrize(("causal", "optimiser"), [(False, "muon"), (True, "scaled_adam")])
