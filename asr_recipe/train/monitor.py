@@ -4,7 +4,7 @@ import json
 import logging
 import statistics
 import time
-from collections import deque
+from collections import Counter, deque
 from datetime import timedelta
 from pathlib import Path
 
@@ -40,7 +40,7 @@ class Monitor:
         self._seconds_before = progress.seconds
         self._step_times: deque[float] = deque(maxlen=200)
         self._started = self._stepped = self._flushed = self._printed = time.monotonic()
-        self._unreported = {"left_out": 0.0, "skipped": 0.0}
+        self._unprinted: Counter[str] = Counter()  # the last flush before a line may cover a single step
         if world.leads:
             from torch.utils.tensorboard import SummaryWriter  # slow to import
 
@@ -66,11 +66,11 @@ class Monitor:
         now = time.monotonic()
         losses, speed = per_frame(totals, ""), totals["audio_seconds"] / (now - self._flushed)
         self._sums, self._audio_seconds, self._flushed = {}, 0.0, now
-        self._unreported = {name: count + totals[name] for name, count in self._unreported.items()}
+        self._unprinted.update(totals)
         others = {"lr": lr, "audio_s_per_s": speed, "left_out": totals["left_out"], "skipped": totals["skipped"]}
         self.record({f"train/{name}": value for name, value in (losses | others).items()})
         if print_line:
-            self._print(losses, lr, speed)
+            self._print(lr)
 
     def record(self, values: dict[str, float]) -> None:
         if self._world.leads:
@@ -83,8 +83,10 @@ class Monitor:
         if self._world.leads:
             self._board.close()
 
-    def _print(self, losses: dict[str, float], lr: float, speed: float) -> None:
-        progress, self._printed = self._progress, time.monotonic()
+    def _print(self, lr: float) -> None:
+        progress, totals = self._progress, self._unprinted
+        losses, speed = per_frame(dict(totals), ""), totals["audio_seconds"] / (self._flushed - self._printed)
+        self._unprinted, self._printed = Counter(), self._flushed
         # Without the slowest recent step, which may hold the start-up, compiling or a validation.
         usual = sorted(self._step_times)[:-1]
         parts = [
@@ -97,9 +99,8 @@ class Monitor:
         if usual:
             seconds = statistics.fmean(usual) * (progress.planned_steps - progress.step)
             parts.append(f"{timedelta(seconds=round(seconds))} left")
-        if left_out := round(self._unreported["left_out"]):
+        if left_out := round(totals["left_out"]):
             parts.append(f"({left_out} utterances had too many tokens for a loss)")
-        if skipped := round(self._unreported["skipped"]):
+        if skipped := round(totals["skipped"]):
             parts.append(f"({skipped} steps skipped: gradient not finite)")
-        self._unreported = dict.fromkeys(self._unreported, 0.0)
         log.info("  ".join(parts))
