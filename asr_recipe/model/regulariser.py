@@ -87,6 +87,8 @@ class Regulariser:
         return self.survivors(rate, x.shape[0], *[1] * (x.ndim - 1)).to(x.dtype) if self.active else None
 
     def balance(self, x: Tensor, site: Balance) -> Tensor:
+        if self.constrain is False:
+            return x
         return self._constrained(x, "balance", *map(_as_ramp, site[:4]), _as_ramp(site.probability, 0.04 * RHYTHM))
 
     def whiten(self, x: Tensor, limit: Schedule, strength: float = 0.01, groups: int = 1) -> Tensor:
@@ -108,8 +110,6 @@ class Regulariser:
         return torch.lerp(x.detach(), x, scale) if self.active and scale != 1 else x
 
     def _constrained(self, x: Tensor, kind: str, *ramps: gradients.Ramp) -> Tensor:
-        if self.constrain is False:
-            return x
         assert self.count is not None and self.valid is not None
         return gradients.constrained(x, kind, list(ramps), self.count, self.valid, torch.as_tensor(self.constrain))
 
