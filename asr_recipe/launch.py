@@ -36,10 +36,10 @@ def launch(arguments: list[str], processes: int) -> int:
             for child in children:
                 child.kill()
                 child.wait()
-    if status < 0 and signals:
-        return Interrupted.status
-    require(status >= 0, f"a process was killed by {signal.strsignal(abs(status) or 1)!r}; the same command resumes")
-    return status
+    if status >= 0:
+        return status
+    require(signals, f"a process was killed by {signal.strsignal(-status)!r}; the same command resumes")
+    return Interrupted.status
 
 
 def _first_failure(children: list[subprocess.Popen], signals: list[int]) -> int:

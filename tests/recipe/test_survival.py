@@ -52,6 +52,16 @@ def test_t7_signals_and_kills_leave_no_trace_in_the_weights(experiment, capsys):
     assert sorted(path.name[:5] for path in (exp.folder / "checkpoints").iterdir()) == ["step-"] * 3
 
 
+def test_t7_a_signal_to_the_launcher_stops_all_its_processes_with_the_same_status(experiment):
+    exp = experiment()
+    process = exp.start(*ENDLESS, "--nproc", "2")
+    exp.wait_for_step(2)
+    process.terminate()
+    assert process.wait() == Interrupted.status, exp.log
+    assert f"stopped by SIGTERM and saved step {exp.checkpoint.progress.step}" in exp.log
+    assert "Traceback" not in exp.log
+
+
 def test_t7_a_full_disk_is_named_and_keeps_the_older_checkpoints(experiment):
     exp = experiment()
     assert exp.run(*ENDLESS, "train.stop_at=2") == 0
