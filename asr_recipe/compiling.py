@@ -1,9 +1,11 @@
 """torch.compile by regions: a layer is compiled once, for any batch size and length, and serves all its like."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -41,6 +43,9 @@ def compiled_regions(learn: bool = True) -> Iterator[None]:
         with (
             torch._dynamo.config.patch(specialize_float=True, recompile_limit=64),
             torch._functorch.config.patch(backward_pass_autocast="off"),  # as it is without compiling
+            # Otherwise the cache passes over every layer, and a restart traces their gradients again.
+            torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True),
+            torch.compiler.config.patch(cache_key_tag=_operators_digest()),
             # Sizes that happen to be equal in the first batch must not be taken as always equal.
             torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
             torch.compiler.set_stance("default" if learn else "eager_on_recompile"),
@@ -48,3 +53,10 @@ def compiled_regions(learn: bool = True) -> Iterator[None]:
             yield
     finally:
         _active.reset(token)
+
+
+@cache
+def _operators_digest() -> str:
+    """PyTorch's cache knows a custom operator by its name alone, and would keep an outdated gradient of it."""
+    files = sorted(file for folder in ("kernels", "loss") for file in Path(__file__).with_name(folder).glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

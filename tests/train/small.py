@@ -45,4 +45,4 @@ def gradients(function, model, inputs, chunking, regulariser):
 
 class NoDropping(Regulariser):
     def survivors(self, rate, *shape):
-        return torch.ones(shape, dtype=torch.bool)
+        return torch.ones(shape, dtype=torch.bool, device=self.count.device)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from asr_recipe.compiling import compiled_regions, region
 from asr_recipe.data.feeding.plan import Shape
@@ -26,6 +27,7 @@ def trained(step, batches, steps):
     start = step.flat.values.clone()
     step.prepare(SHAPES)
     assert torch.equal(step.flat.values, start)
+    assert not step.config.graphs or len(step._accumulate._graphs) == 2 * len(SHAPES)
     losses = []
     for i in range(steps):
         pair = [Inputs(*(x.to(step.world.device) for x in batches[(i + k) % len(batches)])) for k in (0, 1)]
@@ -38,14 +40,15 @@ def assert_alike(actual, expected, tolerance):
     assert (actual[1] - expected[1]).norm() < tolerance * expected[1].norm()
 
 
+@pytest.fixture(autouse=True)
+def true_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.fixture
 def no_dropping(monkeypatch):
     """Compiled code draws other random numbers."""
-
-    def survivors(self, rate, *shape):
-        return torch.ones(shape, dtype=torch.bool, device=self.count.device)
-
-    monkeypatch.setattr(Regulariser, "survivors", survivors)
+    monkeypatch.setattr(Regulariser, "survivors", NoDropping.survivors)
 
 
 @pytest.mark.parametrize("views", [1, 2])
@@ -107,8 +110,12 @@ def test_one_compilation_trains_every_shape_as_the_plain_step_does(device, setti
     set_stance = torch.compiler.set_stance
     monkeypatch.setattr(torch.compiler, "set_stance", lambda name: set_stance(name.replace("eager_", "fail_")))
     loss = replace(LOSS, backend="triton" if settings else "native")
-    step = train_step(small_model(True, [2]), device, True, loss, compile=True, precision="float32", **settings)
-    assert_alike(trained(step, BATCHES, 6), expected, 5e-2)
+    for _ in "first", "from the cache, as after a restart":
+        torch.compiler.reset()
+        counters["aot_autograd"].clear()
+        step = train_step(small_model(True, [2]), device, True, loss, compile=True, precision="float32", **settings)
+        assert_alike(trained(step, BATCHES, 6), expected, 5e-2)
+    assert counters["aot_autograd"]["autograd_cache_hit"] == counters["aot_autograd"]["total"] > 0
 
 
 def test_a_machine_without_a_compiler_trains_plainly_unless_told_to_compile(monkeypatch, caplog):
