@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from asr_recipe.kernels.depthwise import depthwise_conv
+from asr_recipe.kernels.linear import Linear
 from asr_recipe.model.blocks import rescale, scaled_linear, swoosh_r
 from asr_recipe.model.regulariser import Balance, Regulariser, ramp
 from asr_recipe.model.streaming import Caches
@@ -54,7 +55,7 @@ class ConvolutionModule(nn.Module):
     def __init__(self, dim: int, kernel: int, causal: bool) -> None:
         super().__init__()
         self.dim, self.reach = dim, kernel // 2
-        self.in_proj = nn.Linear(dim, 2 * dim)
+        self.in_proj = Linear(dim, 2 * dim)
         self.depthwise = ChunkCausalConv(dim, kernel) if causal else nn.Conv1d(dim, dim, kernel, groups=dim)
         self.out_proj = scaled_linear(dim, dim, 0.05)
 

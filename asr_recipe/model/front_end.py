@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from asr_recipe.compiling import region
 from asr_recipe.features import NUM_BINS, length_mask
 from asr_recipe.kernels.depthwise import depthwise_conv
+from asr_recipe.kernels.linear import Linear
 from asr_recipe.model.blocks import BiasNorm, add_branch, scaled_linear, swoosh_l, swoosh_r
 from asr_recipe.model.regulariser import DROPOUT, HIDDEN_BALANCE, Balance, Regulariser, ramp
 from asr_recipe.model.streaming import State
@@ -25,9 +26,9 @@ class FrontEnd(nn.Module):
         self.conv2 = nn.Conv2d(first, second, 3, stride=2)
         self.conv3 = nn.Conv2d(second, width, 3, stride=(1, 2))
         self.depthwise = nn.Conv2d(width, width, 2 * REACH + 1, groups=width)
-        self.expand = nn.Linear(width, 3 * width)
+        self.expand = Linear(width, 3 * width)
         self.contract = scaled_linear(3 * width, width, 0.01)
-        self.out = nn.Linear(BANDS * width, dim)
+        self.out = Linear(BANDS * width, dim)
         self.norm = BiasNorm(dim)
 
     def forward(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from asr_recipe.compiling import region
+from asr_recipe.kernels.linear import Linear
 from asr_recipe.model.attention import AttentionWeights, NonlinearAttention, SelfAttention
 from asr_recipe.model.blocks import BiasNorm, Bypass, add_branch, scaled_linear, swoosh_l
 from asr_recipe.model.config import StackShape
@@ -30,7 +31,7 @@ class Frames(NamedTuple):
 class FeedForward(nn.Module):
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
-        self.in_proj = nn.Linear(dim, hidden)
+        self.in_proj = Linear(dim, hidden)
         self.out_proj = scaled_linear(hidden, dim, 0.1)
 
     def forward(self, x: Tensor, regulariser: Regulariser) -> Tensor:
