@@ -17,19 +17,20 @@ from torch import Tensor
 
 from asr_recipe.graphs import Recorder
 from asr_recipe.kernels import triton_kernels
-from asr_recipe.kernels.attention import attention_weights
+from asr_recipe.kernels.attention import attend, attention_weights
 from asr_recipe.kernels.depthwise import depthwise_conv
 from asr_recipe.model.config import ZipformerConfig
 
 REPLAYS = 30
 
 
-def attend(projection: Tensor, position_key: Tensor, values: Tensor, wide: Tensor, forbidden: Tensor) -> Tensor:
+def attention(projection: Tensor, position_key: Tensor, values: Tensor, wide: Tensor, forbidden: Tensor) -> Tensor:
     """With a layer's three uses of the weights, whose speed depends on how the weights are laid out."""
     heads = position_key.shape[1]
     parts = [x.unflatten(2, (heads, -1)) for x in projection.split([32 * heads, 32 * heads, 4 * heads], -1)]
     weights = attention_weights(*parts, position_key, forbidden)
-    return torch.cat([weights[:, 0] @ wide, (weights @ (weights @ values)).transpose(1, 2).flatten(2)], -1)
+    twice = attend(weights, attend(weights, values))
+    return torch.cat([attend(weights[:, 0], wide), twice.transpose(1, 2).flatten(2)], -1)
 
 
 def cases(batch: int, frames: int, causal: bool) -> Iterator[tuple[str, int, Callable[..., Tensor], tuple]]:
@@ -46,7 +47,7 @@ def cases(batch: int, frames: int, causal: bool) -> Iterator[tuple[str, int, Cal
         count, heads, reach = -(-frames // stack.factor), stack.heads, stack.kernel // 2
         leaves = leaf(batch, count, 68 * heads), leaf(2 * count, heads, 4), leaf(batch, heads, count, stack.value_dim)
         forbidden = torch.rand(batch, 1, count if causal else 1, count) < 0.1
-        yield "attention", stack.layers, attend, (*leaves, leaf(batch, count, 3 * stack.dim // 4), forbidden)
+        yield "attention", stack.layers, attention, (*leaves, leaf(batch, count, 3 * stack.dim // 4), forbidden)
         shape, chunk = (batch, count, 1, stack.dim), torch.tensor(32 // stack.factor) if causal else None
         yield (
             "depthwise",

@@ -19,23 +19,35 @@ def attention_weights(
     position_key: Tensor,
     forbidden: Tensor,
     penalty: Tensor | None = None,
+    penalising: bool | Tensor = True,
 ) -> Tensor:
     """The softmax over keys of content plus position scores: [B, H, queries, keys], in the query's dtype.
 
     `query` is [B, queries, H, D], `key` [B, keys, H, D] and `position_query` [B, queries, H, P]. `position_key`
     [queries + keys, H, P] has a row for each offset (key minus query) from 1 - keys upwards; the last is spare.
     `forbidden` is [B, 1, queries or 1, keys]. `penalty` [B, T] is 0 on padding and a strength elsewhere: between real
-    frames, the gradient of a score beyond SCORE_LIMIT gains that strength times the score's sign.
+    frames, the gradient of a score beyond SCORE_LIMIT gains that strength times the score's sign. `penalising`, on
+    the host, is false if the penalty is all zeros. The kernel's rows are longer, and end in zeros; see `attend`.
     """
     if use_triton() and query.shape[1] == key.shape[1]:
         from asr_recipe.kernels import attention_triton
 
-        return attention_triton.attention_weights(query, key, position_query, position_key, forbidden, penalty)
+        inputs = query, key, position_query, position_key
+        return attention_triton.attention_weights(*inputs, forbidden, penalty, penalising)
     by_offset = position_query.transpose(1, 2) @ position_key.permute(1, 2, 0)[None]
     scores = query.transpose(1, 2) @ key.permute(0, 2, 3, 1) + _by_key(by_offset, key.shape[1])
     if penalty is not None:
         scores = penalised(scores, penalty[:, None, None] != 0, penalty[:, None, :, None], SCORE_LIMIT)
     return scores.masked_fill(forbidden, MASKED_SCORE).softmax(-1).to(query.dtype)
+
+
+def attend(weights: Tensor, values: Tensor) -> Tensor:
+    """`values` [..., keys, C] summed by rows of `attention_weights`: [..., queries, C]."""
+    if not use_triton():
+        return weights @ values
+    # A GPU's fast matrix products need every row to be a multiple of 16 bytes, in the gradients too.
+    keys, channels = values.shape[-2:]
+    return (weights @ F.pad(values, (0, -channels % 8, 0, weights.shape[-1] - keys)))[..., :channels]
 
 
 def _by_key(by_offset: Tensor, keys: int) -> Tensor:

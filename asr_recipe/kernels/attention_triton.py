@@ -204,8 +204,9 @@ def _empty_weights(query: Tensor, allowed: Tensor) -> Tensor:
 
 @torch.library.custom_op("asr_recipe::attention_weights", mutates_args=())
 def padded_weights(
-    query: Tensor, key: Tensor, position_query: Tensor, position_key: Tensor, allowed: Tensor, penalty: Tensor | None
-) -> Tensor:
+    query: Tensor, key: Tensor, position_query: Tensor, position_key: Tensor, allowed: Tensor,
+    penalty: Tensor | None, penalising: Tensor | None,
+) -> Tensor:  # fmt: skip
     """`allowed` is int8. Its rows are padded with zeros to the result's width."""
     weights = _empty_weights(query, allowed)
     _launch(forward_kernel, (query, key, position_query, position_key, allowed), weights)
@@ -217,7 +218,7 @@ padded_weights.register_fake(lambda *inputs: _empty_weights(inputs[0], inputs[4]
 
 @torch.library.custom_op("asr_recipe::attention_weights_backward", mutates_args=())
 def gradients(
-    inputs: list[Tensor], penalty: Tensor | None, weights: Tensor, grad: Tensor
+    inputs: list[Tensor], penalty: Tensor | None, penalising: Tensor | None, weights: Tensor, grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`inputs` are the first five of `padded_weights`; the first four get gradients."""
     query, _, position_query, _, _ = inputs
@@ -226,7 +227,12 @@ def gradients(
     query_grad, position_query_grad = query.new_empty(query.shape), query.new_empty(position_query.shape)
     key_parts = query.new_empty(batch, tiles, frames, heads, dim)
     position_key_parts = query.new_zeros(batch * tiles, heads, 2 * frames, position_query.shape[3])
-    given = None if penalty is None else penalty.contiguous(), weights.contiguous(), grad.contiguous()
+    # Without a penalty the kernel need not compute the scores again.
+    given = (
+        penalty.contiguous() if penalty is not None and penalising else None,
+        weights.contiguous(),
+        grad.contiguous(),
+    )
     _launch(backward_kernel, tuple(inputs), *given, query_grad, key_parts, position_query_grad, position_key_parts)
     key_grad = key_parts.sum(1, dtype=query.dtype)  # autocast would make it float32
     position_key_grad = position_key_parts.sum(0, dtype=query.dtype).transpose(0, 1).contiguous()
@@ -241,19 +247,20 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    *inputs, penalty, weights = ctx.saved_tensors
-    return *gradients(inputs, penalty, weights, grad), None, None
+    *inputs, penalty, penalising, weights = ctx.saved_tensors
+    return *gradients(inputs, penalty, penalising, weights, grad), None, None, None
 
 
 padded_weights.register_autograd(_backward, setup_context=_save)
 
 
 def attention_weights(
-    query: Tensor, key: Tensor, position_query: Tensor, position_key: Tensor, forbidden: Tensor, penalty: Tensor | None
-) -> Tensor:
+    query: Tensor, key: Tensor, position_query: Tensor, position_key: Tensor, forbidden: Tensor,
+    penalty: Tensor | None, penalising: bool | Tensor,
+) -> Tensor:  # fmt: skip
     """See `attention.attention_weights`; there must be as many keys as queries."""
     batch, frames = query.shape[:2]
     width = (frames // 16 + 1) * 16  # never equal to `frames`: the compiler would make that a second graph
     allowed = F.pad((~forbidden).to(torch.int8).expand(batch, 1, -1, frames), (0, width - frames))
     others = [x.to(query.dtype) for x in (key, position_query, position_key)]
-    return padded_weights(query, *others, allowed, penalty)[..., :frames]
+    return padded_weights(query, *others, allowed, penalty, None if penalty is None else torch.as_tensor(penalising))

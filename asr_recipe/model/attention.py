@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from asr_recipe.kernels.attention import attention_weights
+from asr_recipe.kernels.attention import attend, attention_weights
+from asr_recipe.kernels.linear import Linear
 from asr_recipe.model.blocks import scaled_linear
 from asr_recipe.model.config import StackShape
 from asr_recipe.model.regulariser import Balance, Regulariser, ramp
@@ -50,19 +51,19 @@ class AttentionWeights(nn.Module):
         if regulariser.active:
             position_key = position_key * regulariser.survivors(((0, 0.5), (4000, 0)))
         query, key, position_query = (_split_heads(part, self.heads) for part in (query, key, position_query))
-        return attention_weights(query, key, position_query, position_key, forbidden, penalty)
+        return attention_weights(query, key, position_query, position_key, forbidden, penalty, regulariser.constrain)
 
 
 class SelfAttention(nn.Module):
     def __init__(self, shape: StackShape) -> None:
         super().__init__()
         self.heads = shape.heads
-        self.in_proj = nn.Linear(shape.dim, shape.heads * shape.value_dim)
+        self.in_proj = Linear(shape.dim, shape.heads * shape.value_dim)
         self.out_proj = scaled_linear(shape.heads * shape.value_dim, shape.dim, 0.05)
 
     def forward(self, x: Tensor, weights: Tensor, caches: Caches, regulariser: Regulariser) -> Tensor:
         values = _split_heads(caches.with_past("value", self.in_proj(x)), self.heads).transpose(1, 2)
-        return regulariser.whiten(self.out_proj((weights @ values).transpose(1, 2).flatten(2)), ramp(7.5, 22.5))
+        return regulariser.whiten(self.out_proj(attend(weights, values).transpose(1, 2).flatten(2)), ramp(7.5, 22.5))
 
 
 class NonlinearAttention(nn.Module):
@@ -71,7 +72,7 @@ class NonlinearAttention(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.hidden = 3 * dim // 4
-        self.in_proj = nn.Linear(dim, 3 * self.hidden)
+        self.in_proj = Linear(dim, 3 * self.hidden)
         self.out_proj = scaled_linear(self.hidden, dim, 0.05)
 
     def forward(self, x: Tensor, weights: Tensor, caches: Caches, regulariser: Regulariser) -> Tensor:
@@ -83,5 +84,5 @@ class NonlinearAttention(nn.Module):
         gate, values, output_gate = self.in_proj(x).split([self.hidden] * 3, dim=-1)
         gate = regulariser.balance(gate, Balance(ramp(0.25, 0.05), ramp(0.75, 0.95), 0.5, 5))
         values = caches.with_past("value", regulariser.whiten(values, ramp(5, 10)) * gate.tanh())
-        output = regulariser.whiten(self.out_proj((weights @ values) * output_gate), ramp(5, 15))
+        output = regulariser.whiten(self.out_proj(attend(weights, values) * output_gate), ramp(5, 15))
         return regulariser.balance(output, Balance(0.3, 0.7, ((0, 0.004), (4000, 0.02)), 100, probability=0.05))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr_recipe.compiling import region
+from asr_recipe.kernels.linear import Linear
 from asr_recipe.model.regulariser import Regulariser, ramp
 
 Weighted = TypeVar("Weighted", nn.Linear, nn.Conv1d)
@@ -31,7 +32,9 @@ class _Swoosh(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, shift: float, offset: float) -> Tensor:
-        return F.softplus(x - shift).sub_(x, alpha=0.08).sub_(offset).to(x.dtype)
+        shifted = x - shift
+        out = None if torch.compiler.is_compiling() else shifted  # in place, CUDA's autocast leaves the dtype alone
+        return F.softplus(shifted, out=out).sub_(x, alpha=0.08).sub_(offset).to(x.dtype)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, float, float], output: Tensor) -> None:
@@ -44,7 +47,7 @@ class _Swoosh(torch.autograd.Function):
 
 
 def scaled_linear(inputs: int, outputs: int, scale: float, bias: bool = True) -> nn.Linear:
-    return rescale(nn.Linear(inputs, outputs, bias=bias), scale)
+    return rescale(Linear(inputs, outputs, bias=bias), scale)
 
 
 def rescale(module: Weighted, scale: float) -> Weighted:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from asr_recipe.graphs import Graphed
-from asr_recipe.kernels.attention import attention_weights
+from asr_recipe.kernels.attention import attend, attention_weights
 from tests.kernels.results import output_and_gradients
 
 results = partial(output_and_gradients, leaves=2)
@@ -42,11 +42,15 @@ def make_inputs(batch, frames, heads, dim, by_query, penalised, dtype, device="c
     return *leaves, forbidden.to(device), 0.1 * valid.to(device) if penalised else None
 
 
-def from_projection(projection, position_key, forbidden, penalty):
+def padded_from_projection(projection, position_key, *masks):
     heads = position_key.shape[1]
     width = (projection.shape[2] - 8 - 4 * heads) // 2
     parts = projection[1:-1, :, :-8].split([width, width, 4 * heads], -1)
-    return attention_weights(*(x.unflatten(2, (heads, -1)) for x in parts), position_key, forbidden, penalty)
+    return attention_weights(*(x.unflatten(2, (heads, -1)) for x in parts), position_key, *masks)
+
+
+def from_projection(projection, *others):
+    return padded_from_projection(projection, *others)[..., : projection.shape[1]]
 
 
 def assert_equals_plain(function, inputs):
@@ -74,6 +78,22 @@ def test_plain_follows_the_definition():
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_equals_plain(kernel_device, case):
     assert_equals_plain(from_projection, make_inputs(*case, kernel_device))
+
+
+def test_padded_rows_weigh_values_as_the_plain_ones_do(kernel_device):
+    def attended(projection, *others):
+        values = projection[1:-1, None, :, :12].expand(-1, 2, -1, -1)
+        return attend(padded_from_projection(projection, *others), values)
+
+    inputs = make_inputs(2, 21, 2, 16, True, True, torch.float32, kernel_device)
+    torch.testing.assert_close(results(attended, inputs, True), results(attended, inputs, False), atol=1e-4, rtol=1e-4)
+
+
+def test_the_host_can_turn_the_penalty_off(kernel_device):
+    *inputs, penalty = make_inputs(1, 9, 1, 16, True, True, torch.float32, kernel_device)
+    on, off = (results(from_projection, (*inputs, penalty, torch.tensor(switch)), True) for switch in (True, False))
+    torch.testing.assert_close(off, results(from_projection, (*inputs, None), True))
+    assert not torch.allclose(on[1], off[1])
 
 
 @pytest.mark.gpu
@@ -112,7 +132,7 @@ def test_operator_is_registered_correctly(kernel_device):
     shapes = (2, 5, 2, 16), (2, 5, 2, 16), (2, 5, 2, 4), (10, 2, 4)
     leaves = [torch.randn(shape[::-1], device=kernel_device).permute(*range(len(shape))[::-1]) for shape in shapes]
     allowed = (torch.arange(16, device=kernel_device) < 5).to(torch.int8).expand(2, 1, 1, 16)
-    outcome = torch.library.opcheck(padded_weights, (*(x.requires_grad_() for x in leaves), allowed, None))
+    outcome = torch.library.opcheck(padded_weights, (*(x.requires_grad_() for x in leaves), allowed, None, None))
     assert set(outcome.values()) == {"SUCCESS"}
 
 
