@@ -1,5 +1,6 @@
 """CUDA graphs: a function's kernels are recorded once for each shape of its arguments, and replayed in one launch."""
 
+import gc
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -26,11 +27,15 @@ class Recorder:
 
     def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Nothing runs yet. Returns the replay, and the outputs that each replay fills."""
-        graph = torch.cuda.CUDAGraph()
-        # Only this thread is held to the rules of recording: the loader's and NCCL's go on using CUDA.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            outputs = function()
-        return graph.replay, outputs
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # to free an old graph now would spoil the recording
+        try:
+            # Only this thread is held to the rules of recording: the loader's and NCCL's go on using CUDA.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                return graph.replay, function()
+        finally:
+            if collecting:
+                gc.enable()
 
 
 class Graphed:

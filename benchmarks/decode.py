@@ -59,7 +59,7 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
 def timed(work: Callable[[], object], args: argparse.Namespace) -> float:
     """Seconds, after warming up. The work must end by reading its results, which waits for the device."""
     with torch.autocast("cuda", torch.bfloat16, enabled=uses_bfloat16(args)):
-        for _ in range(1 + args.fast):
+        for _ in range(1 + 2 * args.fast):  # to compile, to record, and to take back the memory that recording frees
             work()
         start = time.perf_counter()
         work()
@@ -110,7 +110,7 @@ def main() -> None:
         for name, options in runs.items():
             speeds[name] = round(seconds / timed(partial(decode, texts, **options), args), 1)
             rate = sum(len(text.split()) for text in texts) / seconds
-            print(f"{name:18} {speeds[name]:10,.1f} audio seconds a second, {rate:.1f} tokens a second of audio")
+            print(f"{name:18} {speeds[name]:10,.1f} audio seconds a second, {rate:.1f} tokens in each", flush=True)
     print(json.dumps({**conditions(args), "audio_seconds": seconds, "audio_seconds_per_second": speeds}))
 
 

@@ -105,6 +105,7 @@ def main() -> None:
     result["prepare_s"] = preparing
     if device.type == "cuda":
         result["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
+        result["reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9  # with the gaps in the graphs' pool
     else:
         result["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
             1e9 if sys.platform == "darwin" else 1e6

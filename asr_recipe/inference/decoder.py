@@ -19,10 +19,10 @@ from asr_recipe.search.scorers import CtcScorer
 from asr_recipe.text.tokenizer import Tokenizer
 
 TAIL_FRAMES = 30  # of padding after a causal model's input, in which it emits the last word
-# Seconds in a batch, padding included. A CPU is fastest when the encoder's tensors fit its caches. A search is a
-# loop of small steps, so it wants many more rows on any device.
-ENCODER_SECONDS = {"cpu": 10, "accelerator": 1000}
-SEARCH_SECONDS = {"cpu": 600, "accelerator": 8000}
+# Seconds in a batch, padding included. A CPU is fastest when the encoder's tensors fit its caches; a GPU needs enough
+# work to outlast the host's launches. A search is a loop of small steps, so it wants many more rows on any device.
+ENCODER_SECONDS = {"cpu": 10, "accelerator": 1000, "fast": 2000}
+SEARCH_SECONDS = {"cpu": 600, "accelerator": 8000, "fast": 8000}
 
 
 class Decoder:
@@ -42,7 +42,7 @@ class Decoder:
         key = self.kind, search.automata.get("hotwords")
         self.search = self.engine.shared(key, search.graphed if self.engine.fast else lambda: search)
         self.rescores = options.method == "rescore"
-        kind = "cpu" if self.device.type == "cpu" else "accelerator"
+        kind = "cpu" if self.device.type == "cpu" else "fast" if self.engine.fast else "accelerator"
         self.encoder_seconds, self.search_seconds = ENCODER_SECONDS[kind], SEARCH_SECONDS[kind]
 
     @torch.inference_mode()

@@ -61,12 +61,18 @@ class Automaton:
         states = states + starts
         wanted = self.chains[states][..., None, :] * self.vocab_size + tokens[..., None]
         arcs = torch.searchsorted(self.keys, wanted).clamp_(max=len(self.keys) - 1)
-        level = (self.keys[arcs] == wanted).max(-1).indices  # the first that has the arc
+        _, level = first_true(self.keys[arcs] == wanted)
         arc = arcs.gather(-1, level[..., None])[..., 0]
         return self.weights[arc] + self.chain_weights[states].gather(-1, level), self.targets[arc] - starts[..., None]
 
     def end(self, states: Tensor) -> Tensor:
         return self.step(states, torch.full_like(states, END)[..., None])[0][..., 0]
+
+
+def first_true(flags: Tensor) -> tuple[Tensor, Tensor]:
+    """Along the last axis: whether any is true, and the place of the first."""
+    found, place = flags.int().max(-1)  # of booleans, PyTorch 2.11's compiler can give a GPU the wrong place
+    return found.bool(), place
 
 
 @lru_cache(maxsize=4)  # streams keep their company for many chunks

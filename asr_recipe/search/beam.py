@@ -11,7 +11,7 @@ from torch import Tensor
 
 from asr_recipe.model.heads import BLANK
 from asr_recipe.model.streaming import State
-from asr_recipe.search.automaton import Automaton, union
+from asr_recipe.search.automaton import Automaton, first_true, union
 from asr_recipe.search.base import Search, Step
 from asr_recipe.search.scorers import Scorer, TransducerScorer, extended_context
 
@@ -102,7 +102,7 @@ class BeamSearch(Search):
         """Where one hypothesis plus a token spells another, move that probability to the other's blank, in place."""
         last, alive = state["last"], state["score"] > IMPOSSIBLE
         spells = (state["hash"] - last)[:, :, None] == (state["hash"] * _HASH_FACTOR)[:, None]
-        has_prefix, prefix = (spells & alive[:, :, None] & alive[:, None]).max(-1)
+        has_prefix, prefix = first_true(spells & alive[:, :, None] & alive[:, None])
         own = self.slots * scores.shape[-1] + BLANK
         cell = torch.where(has_prefix, prefix * scores.shape[-1] + last, own)
         merged_in = scores.flatten(1).gather(1, cell).where(has_prefix, IMPOSSIBLE)

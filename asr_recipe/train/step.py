@@ -84,7 +84,7 @@ class TrainStep:
         return sums | {"skipped": ~finite / self.world.size}
 
     def prepare(self, shapes: list[Shape]) -> None:
-        """Do all the compiling now, for batches that each fit inside one of `shapes`. No weight or state changes."""
+        """Compile and record all that batches inside `shapes` will need. No weight or state changes."""
         if not self.compiled and not self.config.graphs:
             return
         self._shapes = sorted(set(shapes), key=lambda shape: (shape.frames, shape.utterances, shape.tokens))
@@ -92,9 +92,10 @@ class TrainStep:
         typical = self._shapes[len(self._shapes) // 2]
         rehearsed = [typical._replace(utterances=max(2, typical.utterances))]
         if self.config.graphs or self.world.device.type == "cuda":
-            # The second call with a shape records it, and the largest comes first so that the others fit its memory.
-            largest = max(self._shapes, key=lambda shape: shape.utterances * shape.frames**2)
-            rehearsed = list(dict.fromkeys(rehearsed + self._shapes)) + [largest] * self.config.graphs
+            rehearsed = list(dict.fromkeys(rehearsed + self._shapes))
+        if self.config.graphs:
+            # The second call with a shape records it. The largest come first, so that the others fit their memory.
+            rehearsed += sorted(self._shapes, key=lambda shape: -shape.utterances * shape.frames**2)
         if self.compiled:
             log.info("Compiling, which takes minutes the first time; train.compile=false does without")
         try:

@@ -53,6 +53,8 @@ class World:
     def peers_needed(self) -> Iterator[None]:
         try:
             yield
+        except torch.AcceleratorError:  # this process's own GPU has failed
+            raise
         except RuntimeError as error:
             raise UserError(
                 f"rank {self.rank}: another process has died, or has not answered within train.timeout_seconds. "

@@ -178,7 +178,11 @@ class BatchReader(Dataset):
         items = rng.integers(len(self.noise), size=64)
         items = items[: 1 + np.searchsorted(self.noise.frames[items, 0].cumsum(), wanted)]
         clips = [clip for item in items.tolist() if (clip := self._noise_clip(item, failures)) is not None]
-        return torch.from_numpy(np.concatenate(clips)) if clips else None
+        if not clips:
+            return None
+        noise = np.concatenate(clips)
+        unit = 2 ** max(len(noise).bit_length() - 4, 0)  # few lengths, since a GPU plans an FFT anew for each
+        return torch.from_numpy(noise[: len(noise) // unit * unit])
 
 
 def load_or_note(index: Index, item: int, failures: list[str]) -> np.ndarray | None:
