@@ -45,7 +45,7 @@ def compiled_regions(learn: bool = True) -> Iterator[None]:
             torch._functorch.config.patch(backward_pass_autocast="off"),  # as it is without compiling
             # Otherwise the cache passes over every layer, and a restart traces their gradients again.
             torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True),
-            torch.compiler.config.patch(cache_key_tag=_operators_digest()),
+            torch.compiler.config.patch(cache_key_tag=_operators_digest()),  # type: ignore[attr-defined]
             # Sizes that happen to be equal in the first batch must not be taken as always equal.
             torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
             torch.compiler.set_stance("default" if learn else "eager_on_recompile"),

@@ -32,9 +32,10 @@ class _Swoosh(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, shift: float, offset: float) -> Tensor:
-        shifted = x - shift
-        out = None if torch.compiler.is_compiling() else shifted  # in place, CUDA's autocast leaves the dtype alone
-        return F.softplus(shifted, out=out).sub_(x, alpha=0.08).sub_(offset).to(x.dtype)
+        shifted, traced = x - shift, torch.compiler.is_compiling() or torch.jit.is_tracing()
+        # In place, CUDA's autocast leaves the dtype alone. The compiler and the ONNX exporter do not take that form.
+        smooth = F.softplus(shifted, out=None if traced else shifted)  # type: ignore[call-arg]
+        return smooth.sub_(x, alpha=0.08).sub_(offset).to(x.dtype)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, float, float], output: Tensor) -> None:
