@@ -36,6 +36,9 @@ class Batch:
     def pin_memory(self) -> "Batch":
         return self._map(Tensor.pin_memory)
 
+    def share_memory(self) -> "Batch":
+        return self._map(Tensor.share_memory_)
+
     def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         tensors: dict = {name: function(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, **tensors)

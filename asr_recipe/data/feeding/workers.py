@@ -1,8 +1,10 @@
 """Worker processes that leave signals to their parent, and never outlive it."""
 
 import atexit
+import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from collections import deque
@@ -14,6 +16,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from asr_recipe.data.parallel import available_cores
+
+log = logging.getLogger(__name__)
 
 _PARENT_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
 
@@ -42,7 +46,7 @@ def prefetched(source: Dataset, requests: Iterable[Any], workers: int, pin: bool
         source,
         batch_size=None,
         sampler=requests,
-        collate_fn=_unchanged,
+        collate_fn=_sendable if workers else _unchanged,
         num_workers=workers,
         multiprocessing_context=context,
         pin_memory=pin,
@@ -65,7 +69,12 @@ def prefetched(source: Dataset, requests: Iterable[Any], workers: int, pin: bool
 
     atexit.register(stop)
     try:
-        yield from results
+        warned = False
+        for result in results:
+            if isinstance(result, bytes) and not warned:
+                warned = True
+                log.warning("Batches arrive slowly, because /dev/shm is full. In Docker, add --shm-size=8g")
+            yield pickle.loads(result) if isinstance(result, bytes) else result
     finally:
         atexit.unregister(stop)
         stop()
@@ -73,6 +82,14 @@ def prefetched(source: Dataset, requests: Iterable[Any], workers: int, pin: bool
 
 def _unchanged(value: Any) -> Any:
     return value
+
+
+def _sendable(batch: Any) -> Any:
+    """In shared memory, or else as bytes. The loader would drop a batch that does not fit, and wait for it for ever."""
+    try:
+        return batch.share_memory()
+    except RuntimeError:
+        return pickle.dumps(batch)
 
 
 def _start_worker() -> None:

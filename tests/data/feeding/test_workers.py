@@ -1,5 +1,6 @@
 import os
 import pickle
+import resource
 import signal
 import subprocess
 import sys
@@ -50,3 +51,17 @@ def test_workers_survive_signals_to_the_group_and_end_with_the_trainer(common, t
                 os.killpg(trainer.pid, signal.SIGKILL)
     assert output.strip() == str([batch.ids for batch in plan.batches(range(1, 11), workers=0, pin=False)])
     assert trainer.returncode == (0 if end == "exits" else -signal.SIGKILL)
+
+
+def test_batches_come_whole_when_shared_memory_is_full(common, caplog):
+    shop, corpus = common
+    plan, limits = shop.training_set(corpus).plan(8, 0), resource.getrlimit(resource.RLIMIT_FSIZE)
+    batches = plan.batches(range(6), workers=1, pin=False)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))  # the worker inherits it
+    try:
+        first = next(batches)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    for one, other in zip([first, *batches], plan.batches(range(6), workers=0, pin=False), strict=True):
+        assert one.ids == other.ids and torch.equal(one.inputs, other.inputs)
+    assert caplog.text.count("/dev/shm is full") == 1
