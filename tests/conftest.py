@@ -34,9 +34,15 @@ def logging_as_it_was():
     logger.setLevel(logging.NOTSET)
 
 
+def pytest_configure(config):
+    """The other tests start several processes and compare weights bit for bit, which a GPU would fail."""
+    if "gpu" not in config.option.markexpr.replace("not gpu", ""):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip("needs a CUDA device, and `-m gpu`")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

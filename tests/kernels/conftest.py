@@ -3,18 +3,20 @@
 import functools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 
 @pytest.fixture
 def interpreter(monkeypatch):
-    """Kernels run on CPU tensors. Arithmetic in bfloat16 is wrong here, so test float16 in its place."""
-    triton = pytest.importorskip("triton")
+    """Kernels run on CPU tensors."""
+    triton, ml_dtypes = pytest.importorskip("triton"), pytest.importorskip("ml_dtypes")
     from triton.runtime import interpreter
 
     interpreted = functools.cache(interpreter.InterpretedFunction)
     patch_tensor, splat = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat
+    numpy_type = interpreter._get_np_dtype
 
     def patch_tensor_and_range(tensor, scope):  # Triton 3.6 fails on `range` with a run-time bound
         patch_tensor(tensor, scope)
@@ -22,6 +24,12 @@ def interpreter(monkeypatch):
 
     def splat_and_keep_type(builder, result_type, scalar):  # a broadcast comparison takes its operands' type
         return splat(builder, result_type, interpreter.TensorHandle(scalar.data, result_type.scalar))
+
+    def numpy_type_with_bfloat16(dtype):  # it would do the arithmetic on the bits, as integers
+        return np.dtype(ml_dtypes.bfloat16) if dtype.scalar == triton.language.bfloat16 else numpy_type(dtype)
+
+    def rounded(data, source, target, mode):
+        return data.astype(numpy_type_with_bfloat16(target))
 
     def run(kernel, *args, **options):
         standard_library = interpreter._patch_lang(triton.language.sum.fn)
@@ -32,6 +40,8 @@ def interpreter(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_and_range)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat_and_keep_type)
+    monkeypatch.setattr(interpreter, "_get_np_dtype", numpy_type_with_bfloat16)
+    monkeypatch.setattr(interpreter, "_convert_float", rounded)
     monkeypatch.setattr(triton.JITFunction, "run", run)
     monkeypatch.setattr(triton.JITFunction, "__call__", lambda f, *args, **kw: interpreted(f.fn).rewrite()(*args, **kw))
 

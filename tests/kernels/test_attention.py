@@ -19,6 +19,8 @@ CASES = [
     (1, 131, 2, 16, True, True, torch.float32),
     (2, 75, 1, 32, False, False, torch.float16),
     (2, 33, 1, 32, True, True, torch.float16),
+    (2, 71, 2, 32, False, False, torch.bfloat16),
+    (1, 69, 1, 32, True, True, torch.bfloat16),
 ]
 LARGE = [
     (5, 701, 4, 32, False, False, torch.bfloat16),

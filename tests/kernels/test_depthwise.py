@@ -17,6 +17,7 @@ CASES = [
     ((2, 1, 1, 3), (5, 1), (2, 2), None, torch.float32),
     ((1, 13, 1, 5), (31, 1), (15, 15), None, torch.float32),
     ((2, 17, 1, 70), (4, 1), (3, 0), None, torch.float16),
+    ((1, 19, 1, 37), (7, 1), (3, 3), torch.tensor(4), torch.bfloat16),
     ((1, 21, 1, 6), (8, 1), (0, 0), None, torch.float32),
     ((1, 9, 5, 33), (3, 3), (1, 1), None, torch.float32),
     ((1, 19, 9, 3), (7, 7), (3, 3), None, torch.float32),

@@ -10,6 +10,7 @@ from asr_recipe.loss import joiner, lattice
 from asr_recipe.loss.training import LossConfig, ctc_loss, transducer_losses
 
 joiner_triton = pytest.importorskip("asr_recipe.kernels.joiner_triton")
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # halves: 4 eps
 
 
 def run_steps(steps, frames, window, width, vocab, kinds, dtype, device):
@@ -29,9 +30,9 @@ def run_steps(steps, frames, window, width, vocab, kinds, dtype, device):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on overflow
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-5), (torch.float16, 4e-3)])
-def test_each_kernel_equals_its_twin(dtype, tolerance, kernel_device):
-    sizes = [(3, 2, 7, 11, 2), (1, 3, 33, 70, 5)]
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_each_kernel_equals_its_twin(dtype, kernel_device):
+    sizes, tolerance = [(3, 2, 7, 11, 2), (1, 3, 33, 70, 5)], TOLERANCES[dtype]
     if kernel_device.type == "cuda":
         sizes += [(9, 5, 512, 4336, 2)]
     for size in sizes:
