@@ -45,8 +45,11 @@ def fits_in_memory(step: TrainStep, utterances: int, frames: int, tokens: int) -
     try:
         run(Shape(utterances, frames, tokens))
         return torch.cuda.max_memory_allocated(device) <= USABLE_MEMORY * available
-    except torch.OutOfMemoryError:
-        return False
+    except RuntimeError as error:
+        # A convolution says so when there is no room for its workspace.
+        if isinstance(error, torch.OutOfMemoryError) or "unable to find an engine" in str(error):
+            return False
+        raise
     finally:
         step.flat.grads.zero_()
         torch.cuda.set_per_process_memory_fraction(1.0, device.index)

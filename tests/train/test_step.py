@@ -91,6 +91,16 @@ def test_t1_a_bad_step_changes_nothing_and_halves_the_loss_scale():
     assert not torch.equal(step.flat.values, before)
 
 
+@pytest.mark.gpu
+def test_t3_a_shape_that_is_too_large_is_found_and_leaves_nothing_behind():
+    step = train_step(small_model(), "cuda")
+    assert fits_in_memory(step, 3, 61, 5)
+    held = torch.cuda.memory_allocated()
+    assert not fits_in_memory(step, 2, 2_000_000, 5)  # terabytes of attention weights
+    assert torch.cuda.memory_allocated() < held + 1e6
+    assert fits_in_memory(step, 3, 61, 5) and not step.flat.grads.any()
+
+
 def test_t3_batches_shrink_until_the_worst_shape_fits():
     class Plan:
         def __init__(self, accumulate):

@@ -1,6 +1,7 @@
 """Worker processes that leave signals to their parent, and never outlive it."""
 
 import atexit
+import gc
 import logging
 import multiprocessing
 import os
@@ -56,6 +57,7 @@ def prefetched(source: Dataset, requests: Iterable[Any], workers: int, pin: bool
     if not workers:
         yield from loader
         return
+    gc.collect()  # a forked worker dies if it frees a GPU tensor that it inherited as garbage
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENT_SIGNALS)  # inherited: covers the workers' start-up
     try:
         results: Any = iter(loader)
