@@ -96,7 +96,7 @@ def test_t3_a_shape_that_is_too_large_is_found_and_leaves_nothing_behind():
     step = train_step(small_model(), "cuda")
     assert fits_in_memory(step, 3, 61, 5)
     held = torch.cuda.memory_allocated()
-    assert not fits_in_memory(step, 2, 2_000_000, 5)  # terabytes of attention weights
+    assert not fits_in_memory(step, 2, 400_000, 5)  # over 300 GB of attention weights
     assert torch.cuda.memory_allocated() < held + 1e6
     assert fits_in_memory(step, 3, 61, 5) and not step.flat.grads.any()
 
