@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import repeat, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +14,15 @@ import soxr
 from asr_recipe.errors import UserError, require
 
 AUDIO_SUFFIXES = {".wav", ".flac", ".opus", ".ogg", ".oga", ".mp3", ".aif", ".aiff", ".au", ".caf", ".sph", ".w64"}
+AUDIO_SUFFIXES |= {".aifc", ".rf64"}
+UNREADABLE_SUFFIXES = {".m4a", ".mp4", ".webm", ".aac", ".wma", ".amr"}  # audio too, but not for libsndfile
+UNKNOWN_LENGTH = 2**63 - 1  # the frames of a FLAC file that was written to a pipe
 
 
 class _SoundFile(soundfile.SoundFile):
     def seek(self, frames: int, whence: int = os.SEEK_SET) -> int:
-        """soundfile seeks to where it is after every read. At the end of an Opus clip that decodes much of it again."""
-        if whence == os.SEEK_SET and frames == self.frames == self.tell():
+        """soundfile seeks to where it is after every read, which slows Opus, distorts MP3 and can fail in FLAC."""
+        if whence == os.SEEK_SET and frames == self.tell():
             return frames
         return super().seek(frames, whence)
 
@@ -53,7 +58,11 @@ def read_audio(
         if first:
             require(0 < first < file.frames, f"{path}: no audio at {start:g} s; it lasts {file.frames / rate:g} s")
             file.seek(first)
-        samples = file.read(-1 if duration is None else round(duration * rate), dtype="float32", always_2d=True)
+        read = partial(file.read, dtype="float32", always_2d=True)
+        if duration is None and file.frames == UNKNOWN_LENGTH:
+            samples = np.concatenate([read(0), *takewhile(len, map(read, repeat(rate)))])
+        else:
+            samples = read(-1 if duration is None else round(duration * rate))
     mono = samples.mean(axis=1) if channel is None and samples.shape[1] > 1 else samples[:, channel or 0]
     require(np.isfinite(mono).all(), f"{path}: holds samples that are NaN or infinite")
     return resample(mono, rate, sample_rate)

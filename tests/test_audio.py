@@ -3,7 +3,9 @@ import pytest
 import soundfile
 
 from asr_recipe.audio import read_audio
+from asr_recipe.data.manifests.audio_checks import decode_whole
 from asr_recipe.errors import UserError
+from asr_recipe.inference.sources import blocks_of
 
 
 def tone(hertz, rate, seconds=1.0):
@@ -53,3 +55,22 @@ def test_errors_name_the_file_and_the_cause(tmp_path, name, options, cause):
     soundfile.write(tmp_path / "good.wav", tone(440, 16000), 16000)
     with pytest.raises(UserError, match=f"{name}: .*{cause}"):
         read_audio(tmp_path / name, 16000, **options)
+
+
+def test_an_mp3_in_blocks_equals_it_whole(tmp_path):
+    samples = np.random.default_rng(0).normal(0, 0.1, 44100)
+    soundfile.write(tmp_path / "a.mp3", samples, 44100)
+    blocks = np.concatenate(list(blocks_of(tmp_path / "a.mp3", 44100, seconds=0.1)))
+    np.testing.assert_allclose(blocks, soundfile.read(tmp_path / "a.mp3")[0], atol=1e-6)
+
+
+def test_a_flac_file_that_does_not_state_its_length(tmp_path):
+    path = tmp_path / "piped.flac"
+    soundfile.write(path, np.random.default_rng(0).normal(0, 0.1, 20001), 8000)
+    samples, info, data = read_audio(path, 8000), decode_whole(str(path)), bytearray(path.read_bytes())
+    data[22:26] = bytes(4)  # the count of samples in STREAMINFO
+    path.write_bytes(data)
+    np.testing.assert_array_equal(read_audio(path, 8000), samples)
+    np.testing.assert_array_equal(read_audio(path, 8000, start=1, duration=0.5), samples[8000:12000])
+    np.testing.assert_array_equal(np.concatenate(list(blocks_of(path, 8000, seconds=0.1))), samples)
+    assert decode_whole(str(path)) == info

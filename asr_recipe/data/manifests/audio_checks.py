@@ -8,9 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import soundfile
 from filelock import FileLock
 
-from asr_recipe.audio import open_audio
+from asr_recipe.audio import UNKNOWN_LENGTH, open_audio
 from asr_recipe.data.corpora.listing import AudioInfo
 from asr_recipe.data.parallel import map_in_threads
 from asr_recipe.errors import UserError, require
@@ -58,8 +59,10 @@ def decode_whole(path: str) -> AudioInfo:
             require(np.isfinite(block).all(), f"{path}: holds samples that are NaN or infinite")
             digest.update(block)
             frames += len(block)
+            if file.format == "MP3":  # a real seek changes the next samples, and stored digests were taken with one
+                soundfile.SoundFile.seek(file, frames)
         require(frames, f"{path}: holds no samples")
-        whole = frames == file.frames or file.format == "MP3"  # an MP3 header's length may be an estimate
+        whole = file.frames in (frames, UNKNOWN_LENGTH) or file.format == "MP3"  # whose header may only estimate
         if sizes := WAV_SIZES.search(file.extra_info):
             claimed, present = map(int, sizes.groups())
             whole = claimed >= UNKNOWN_WAV_SIZE or present > 0.95 * claimed  # some programs miscount a little
