@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from asr_recipe.audio import AUDIO_SUFFIXES
+from asr_recipe.audio import AUDIO_SUFFIXES, UNREADABLE_SUFFIXES
 from asr_recipe.data.corpora.rows import BLANK_LINE, Columns, Row, json_rows, numbered_lines, split_key, table_rows
 from asr_recipe.data.corpora.tables import COLUMNS
 from asr_recipe.errors import UserError, require
@@ -19,7 +19,7 @@ _REFERENCE_COLUMNS, _HYPOTHESIS_COLUMNS = (
     Columns(id=COLUMNS.names["id"], audio=COLUMNS.names["audio"], text=f"{first} {COLUMNS.names['text']}")
     for first in ("reference ref", "hypothesis hyp prediction pred_text")
 )
-_AUDIO_SUFFIXES = (*AUDIO_SUFFIXES, ".m4a", ".mp4", ".webm")  # other systems read these too
+_AUDIO_SUFFIXES = (*AUDIO_SUFFIXES, *UNREADABLE_SUFFIXES)  # other systems read these too
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _TRN_LINE = re.compile(r"(.*)\(([^\s()]+)\)")
 
@@ -31,9 +31,13 @@ class Transcript:
     audio: str
     text: str
 
+    @property
+    def path(self) -> PurePosixPath:
+        return PurePosixPath(self.audio.replace("\\", "/"))
+
     def aliases(self) -> list[tuple[str, str]]:
         """What it may go by in the other file, surest first: its id, then ever shorter tails of its audio path."""
-        path = PurePosixPath(self.audio.replace("\\", "/"))
+        path = self.path
         parts = [*path.parts[:-1], path.stem]
         tails = [("audio", "/".join(parts[start:])) for start in range(len(parts))]
         # An id that only repeats the stem says less than the path: two folders may each have a 001.wav.
@@ -54,6 +58,8 @@ def score_files(reference: Path, hypothesis: Path, policy: TextConfig) -> Score:
             owners[key].append(name)
     hypotheses = _read(hypothesis, _HYPOTHESIS_COLUMNS)
     matches = [_reference_name(transcript, owners) for transcript in hypotheses]
+    for i in _from_other_folders(hypotheses, list(map(dict(zip(names, references)).get, matches))):
+        matches[i] = hypotheses[i].audio
     require(
         not matches or any(name in reference_texts for name in matches),
         f"{hypothesis} has no utterance in common with {reference}: it has {name_some(matches, 3)}, "
@@ -90,7 +96,7 @@ def _line_rows(path: Path) -> Iterator[Row]:
     lines = {origin: line for origin, line in numbered_lines(path) if line}
     has_tabs = 2 * sum("\t" in line for line in lines.values()) > len(lines)
     is_trn = not has_tabs and 2 * sum(bool(_TRN_LINE.fullmatch(line)) for line in lines.values()) > len(lines)
-    is_table = all(line.count("\t") > 1 or re.match(r"\S*[,;|]", line) for line in lines.values())
+    is_table = all(line.count("\t") > 1 or _has_cells(line) for line in lines.values())
     require(
         is_trn or not lines or not is_table,
         f"{path}: looks like a table, so it needs a header row with the columns 'id' (or 'audio') and 'text'",
@@ -106,6 +112,10 @@ def _line_rows(path: Path) -> Iterator[Row]:
         yield Row(origin, {"id": key, "text": text})
 
 
+def _has_cells(line: str) -> bool:
+    return bool(re.match(r"\S*[,;|]", line)) and not line.partition("\t")[0].lower().endswith(_AUDIO_SUFFIXES)
+
+
 def _reference_name(hypothesis: Transcript, owners: dict[tuple[str, str], list[str]]) -> str:
     """The name of the reference that `hypothesis` answers, or its own if there is none."""
     keys = hypothesis.aliases()
@@ -114,6 +124,17 @@ def _reference_name(hypothesis: Transcript, owners: dict[tuple[str, str], list[s
     names = next((owners[key] for key in keys + crossed if key in owners), [own_name])
     require(len(names) == 1, f"{hypothesis.origin}: {own_name} fits several references: {name_some(names, 3)}")
     return names[0]
+
+
+def _from_other_folders(hypotheses: list[Transcript], references: list[Transcript | None]) -> list[int]:
+    """Those that share only a file name with their reference, though others show that the folders should agree."""
+    agree = {
+        i: hypothesis.path.parent.name == reference.path.parent.name
+        for i, (hypothesis, reference) in enumerate(zip(hypotheses, references))
+        if reference and reference.path.parent.name and hypothesis.path.parent.name
+        if hypothesis.id != reference.id or hypothesis.id in ("", hypothesis.audio, hypothesis.path.stem)
+    }
+    return [i for i in agree if not agree[i]] if any(agree.values()) else []
 
 
 def _texts_by_name(names: list[str], transcripts: list[Transcript]) -> dict[str, str]:

@@ -89,3 +89,13 @@ def test_a_kaldi_folder_stands_for_its_text(tmp_path):
 def test_what_cannot_be_matched_for_certain_is_refused(scored, reference, hypothesis, message):
     with pytest.raises(UserError, match=message):
         scored(reference, hypothesis)
+
+
+@pytest.mark.parametrize("more", ["", "ann/2.wav\ty\n"])
+def test_a_file_of_the_same_name_from_another_folder_is_not_taken_for_it(scored, more):
+    result = scored("audio,text\nann/1.wav,x\nann/2.wav,y\n", f"/d/ann/1.wav\tx\n/d/bob/2.wav\ty\n{more}")
+    assert (result.unknown, result.missing) == (["/d/bob/2.wav"], [] if more else ["ann/2.wav"])
+
+
+def test_a_comma_in_a_folders_name_makes_no_table(scored):
+    assert scored("a x\n", "calls,2024/a.wav\tx\n").errors == 0
