@@ -14,7 +14,7 @@ from asr_recipe.errors import UserError, require, require_choice
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, Fbank
 from asr_recipe.inference.decoder import Decoder, batches
 from asr_recipe.inference.engine import Engine, fast_engine
-from asr_recipe.inference.pauses import Piece, is_silent, split_at_pauses
+from asr_recipe.inference.pauses import LONG_SILENCE, Piece, is_silent, silence_at_end, split_at_pauses
 from asr_recipe.inference.result import Result, joined
 from asr_recipe.inference.sources import blocks_of
 from asr_recipe.inference.stream import Stream, advance
@@ -174,8 +174,13 @@ class Recognizer:
     def _end(self, piece: Piece) -> float:
         return piece.start * self.model.encoder.frame_seconds + len(piece.samples) / self.sample_rate
 
+    def _heard_length(self, samples: np.ndarray) -> int:
+        if self.model.config.causal and is_silent(samples[-LONG_SILENCE * self.sample_rate :]):
+            return len(samples) - silence_at_end(samples)
+        return 0 if is_silent(samples) else len(samples)
+
     def _features(self, pieces: list[Piece], decoder: Decoder) -> list[Tensor]:
-        lengths = [0 if is_silent(piece.samples) else len(piece.samples) for piece in pieces]
+        lengths = [self._heard_length(piece.samples) for piece in pieces]
         features: dict[int, Tensor] = {}
         for rows in batches(lengths, decoder.encoder_seconds * self.sample_rate):
             samples = np.zeros((len(rows), lengths[rows[0]]), np.float32)

@@ -12,6 +12,7 @@ from asr_recipe.features import PADDING, Fbank, length_mask
 from asr_recipe.graphs import Graphed
 from asr_recipe.inference.decoder import TAIL_FRAMES
 from asr_recipe.inference.engine import Engine
+from asr_recipe.inference.pauses import LONG_SILENCE, silence_at_end
 from asr_recipe.model.asr_model import AsrModel
 from asr_recipe.model.streaming import Chunking, State
 from asr_recipe.search.base import padded, rounded_up
@@ -27,7 +28,7 @@ class Windows:
         self.fbank, self.size, self.step, self.has_output = fbank, size, step, has_output
         self.span = (size - 1) * fbank.shift + fbank.window
         self.packets = [np.zeros(0, np.float32)]
-        self.received = 0  # samples
+        self.received = self.silence = 0  # samples: all, and the silent ones at their end
         self.position = 0  # the next window's first feature frame
         self.closed = False
 
@@ -35,10 +36,10 @@ class Windows:
         """Copies them, since the caller may reuse its buffer."""
         before = [self.packets.pop()] if len(self.packets[-1]) < self.span else []
         self.packets.append(np.concatenate([*before, samples]))
-        self.received += len(samples)
+        self.received, self.silence = self.received + len(samples), silence_at_end(samples, self.silence)
 
     def ready(self) -> bool:
-        if not self.closed:
+        if not self.closed or self.silence >= min(self.received, LONG_SILENCE * self.fbank.sample_rate + self.span):
             return self.position * self.fbank.shift + self.span <= self.fbank.lead + self.received
         frames = self.fbank.num_frames(self.received)
         return self.has_output(frames) and self.position < frames + self.size - self.step + TAIL_FRAMES

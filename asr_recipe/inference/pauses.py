@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 LONGEST_SECONDS = 30
 DIGITAL_SILENCE = 1e-4  # three steps of 16-bit audio
+LONG_SILENCE = 2  # seconds. After it a causal model has no word left to flush, and padding would make it invent one
 BAND_EDGES = np.array([200, 700, 1500, 3600])  # Hz
 PEAK_DB = 7.0  # above the background, in any band, may be speech
 QUIET_DB = 25.0  # below the speech around it is a pause, whatever it holds
@@ -52,6 +53,14 @@ def split_at_pauses(blocks: Iterator[np.ndarray], sample_rate: int, frame_second
 def is_silent(samples: np.ndarray) -> np.ndarray:
     """Along the last axis."""
     return np.abs(samples).max(-1, initial=0.0) < DIGITAL_SILENCE
+
+
+def silence_at_end(samples: np.ndarray, before: int = 0) -> int:
+    """How many of the last samples are digital silence, given that count for those `before` them."""
+    if len(samples) and abs(samples[-1]) >= DIGITAL_SILENCE:
+        return 0
+    sounds = np.flatnonzero(np.abs(samples) >= DIGITAL_SILENCE)
+    return len(samples) - 1 - int(sounds[-1]) if len(sounds) else before + len(samples)
 
 
 def _next_stretch(

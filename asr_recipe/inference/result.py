@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asr_recipe.search.hypothesis import Hypothesis, emissions
+from asr_recipe.search.hypothesis import Hypothesis, emissions, last_frame
 from asr_recipe.text.policy import join_words
 from asr_recipe.text.tokenizer import Tokenizer
 
 WORD_TAIL = 0.24  # seconds that a word lasts from its last token, unless the next word or the audio's end comes first
+WORD_GAP = 75  # frames, 3 s: after so long a token begins a word, whatever its spelling
 # The tokens of a hypothesis, from the start or from an earlier link of it. No word crosses two spans.
 Span = tuple[Hypothesis, Hypothesis | None]
 
@@ -34,9 +35,12 @@ class KnownText(NamedTuple):
 
     def up_to(self, hypothesis: Hypothesis, tokenizer: Tokenizer) -> "KnownText":
         """Its link is None if the hypothesis ends inside a character."""
-        tokens = _tokens(emissions(hypothesis, self.link))
-        whole = tokenizer.partial_length(tokens)
-        return KnownText(tokenizer.continued(self.text, tokens[:whole]), hypothesis if whole == len(tokens) else None)
+        emitted = emissions(hypothesis, self.link)
+        whole = tokenizer.partial_length(_tokens(emitted))
+        text, before = self.text, last_frame(self.link) if self.link and self.link[0] else 0
+        for i, run in enumerate(_between_gaps(emitted[:whole], before)):
+            text = tokenizer.continued(f"{text.rstrip(' ')} " if i else text, _tokens(run))
+        return KnownText(text, hypothesis if whole == len(emitted) else None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,7 +99,7 @@ class Result:
         spans = [emissions(hypothesis, after) for hypothesis, after in self._spans]
         if not self.final:
             spans[-1] = spans[-1][: self._tokenizer.partial_length(_tokens(spans[-1]))]
-        return spans
+        return [run for span in spans for run in _between_gaps(span)]
 
     def __repr__(self) -> str:
         return f"Result(text={self.text!r}, score={self.score:.2f}, final={self.final})"
@@ -115,6 +119,13 @@ def joined(parts: list[Result], nbest: int) -> Result:
             spans += each._spans
         whole.append(replace(parts[-1], _spans=spans[::-1], score=score, _runners_up=()))
     return replace(whole[0], _runners_up=whole[1:])
+
+
+def _between_gaps(emitted: np.ndarray, before: int = 0) -> list[np.ndarray]:
+    """`before` is the frame of the token before these."""
+    frames = emitted["frame"].tolist()
+    starts = [i for i, (last, frame) in enumerate(zip([before, *frames], frames)) if frame - last >= WORD_GAP]
+    return [emitted[start:end] for start, end in zip([0, *starts], [*starts, None])]
 
 
 def _tokens(emitted: np.ndarray) -> list[int]:

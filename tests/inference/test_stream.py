@@ -235,3 +235,24 @@ def test_a_long_stream_holds_only_its_text(tones):
     tracemalloc.stop()
     assert sizes[1] - sizes[0] < 30 * 1000  # for 30 words; their audio is 1.5 MB
     assert stream.finish().text == " ".join(["A B"] * 31)
+
+
+def test_no_word_is_made_up_after_a_closing_silence(trained, dev, streamed):
+    recognizer = trained["xs_causal"]
+    assert [streamed(recognizer.stream(), silence(seconds))[-1].text for seconds in (1, 2)] == ["", ""]
+    for clip in sorted((samples for samples, _ in dev.values()), key=len)[:3]:
+        samples = np.concatenate([clip, silence(3)])
+        finals = [streamed(recognizer.stream(), samples, [size])[-1] for size in (999, len(samples))]
+        assert finals[0].token_ids == finals[1].token_ids
+        assert finals[0].words[-1].emitted < len(clip) / 16000 + 1.5
+        assert recognizer.transcribe([samples])[0].text == recognizer.transcribe([np.trim_zeros(clip, "b")])[0].text
+
+
+def test_no_word_spans_a_long_gap(tones, streamed, monkeypatch):
+    recognizer, say = tones
+    sounds = {text: say(text) for text in "ABC"}
+    monkeypatch.setattr(recognizer.tokenizer, "_spellings", [x.lstrip() for x in recognizer.tokenizer._spellings])
+    samples = np.concatenate([sounds["A"], sounds["B"], silence(3), sounds["C"], silence(1)])
+    results = streamed(recognizer.stream(), samples)
+    for result in *results[-2:], *recognizer.transcribe([samples]):
+        assert (result.text, [word.text for word in result.words]) == ("AB C", ["AB", "C"])
