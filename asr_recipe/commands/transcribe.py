@@ -1,6 +1,7 @@
 """The transcribe, align and train-lm commands. Imports wait until a command runs, so that --help is quick."""
 
 import os
+import re
 import shutil
 import sys
 from argparse import ArgumentParser, Namespace
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from asr_recipe.recognizer import Recognizer
 
 STDIN = "-"
+_LIKE_A_PATH = re.compile(r"[\w.~-]*/\S*|\S+\.[a-z]\w{1,3}", re.ASCII)
 FORMATS = ("text", "jsonl", "srt", "ctm")
 # The fields of DecodeOptions, as (type, placeholder, help).
 OPTIONS = {
@@ -86,7 +88,7 @@ def align(args: Namespace) -> int:
 
     # Unlike Path.exists, this takes a transcript that is too long for a file's name.
     is_file = os.path.exists(args.text) or args.text.lower().endswith((".txt", ".lab"))  # noqa: PTH110
-    text = read_text(Path(args.text)) if is_file else args.text
+    text = read_text(Path(args.text)) if is_file or _LIKE_A_PATH.fullmatch(args.text) else args.text
     result = Recognizer.load(args.model, args.device).align(args.audio, text, args.head, args.channel)
     _print(result, args.audio, Path(args.audio).stem, args, labelled=False)
     return 0
@@ -121,12 +123,15 @@ def _add_common_arguments(parser: ArgumentParser, default_format: str) -> None:
 
 
 def _audio_files(given: str) -> list[str]:
-    from asr_recipe.audio import AUDIO_SUFFIXES
+    from asr_recipe.audio import AUDIO_SUFFIXES, UNREADABLE_SUFFIXES
+    from asr_recipe.data.corpora.listing import files_under
 
     if not Path(given).is_dir():
         return [given]
-    found = (path for path in Path(given).rglob("*") if path.suffix.lower() in AUDIO_SUFFIXES)
-    files = sorted(str(path) for path in found if not path.name.startswith(".") and not path.is_dir())
+    found = list(map(Path, files_under(Path(given))))
+    if others := [path for path in found if path.suffix.lower() in UNREADABLE_SUFFIXES]:
+        print(f"warning: left out {len(others)} file(s) such as {others[0]}; convert them to FLAC", file=sys.stderr)
+    files = sorted(str(path) for path in found if path.suffix.lower() in AUDIO_SUFFIXES)
     require(files, f"{given}: no audio files ({' '.join(sorted(AUDIO_SUFFIXES))}) in this folder")
     return files
 

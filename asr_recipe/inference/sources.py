@@ -1,6 +1,7 @@
 """Audio as blocks of mono float32 samples at the model's rate, so that no recording is ever held whole."""
 
 import os
+import signal
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -50,6 +51,13 @@ def checked(samples: Any, name: str = "samples") -> np.ndarray:
 
 def pcm_blocks(source: Any) -> Iterator[np.ndarray]:
     """Raw 16-bit little-endian mono samples from a binary file, as they arrive. Ctrl-C ends them."""
+    interrupts: list[int] = []
+
+    def defer(number: int, _: Any) -> None:  # to break off the decoding of a block would lose the text so far
+        interrupts.append(number)
+        signal.signal(number, on_interrupt)
+
+    on_interrupt = signal.getsignal(signal.SIGINT)
     with suppress(KeyboardInterrupt):
         data = source.read(4)
         require(
@@ -57,8 +65,12 @@ def pcm_blocks(source: Any) -> Iterator[np.ndarray]:
             "standard input must be raw 16-bit mono PCM, but it holds an audio file; give the file's path",
         )
         while True:
-            yield checked(np.frombuffer(data, "<i2", len(data) // 2))
-            if not (more := source.read1(1 << 16)):
+            signal.signal(signal.SIGINT, defer)
+            try:
+                yield checked(np.frombuffer(data, "<i2", len(data) // 2))
+            finally:
+                signal.signal(signal.SIGINT, on_interrupt)
+            if interrupts or not (more := source.read1(1 << 16)):
                 return
             data = data[len(data) // 2 * 2 :] + more
 

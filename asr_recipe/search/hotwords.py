@@ -25,8 +25,9 @@ def load_hotwords(
     if isinstance(hotwords, str | Path):
         require(Path(hotwords).exists(), f"{hotwords}: no such file. Hotwords are a file's path or a list of phrases")
         return _compiled(tuple(read_text(Path(hotwords)).splitlines()), f"{hotwords}, line", tokenizer, weight, device)
-    require(all(isinstance(phrase, str) for phrase in hotwords), "hotwords must be a file's path or a list of phrases")
-    return _compiled(tuple(hotwords), "hotword", tokenizer, weight, device)
+    phrases = tuple(hotwords)
+    require(all(isinstance(phrase, str) for phrase in phrases), "hotwords must be a file's path or a list of phrases")
+    return _compiled(phrases, "hotword", tokenizer, weight, device)
 
 
 @lru_cache(maxsize=16)

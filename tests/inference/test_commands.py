@@ -1,5 +1,6 @@
 import io
 import json
+import signal
 import sys
 
 import numpy as np
@@ -9,6 +10,7 @@ import soundfile
 from asr_recipe import Recognizer
 from asr_recipe.audio import resample
 from asr_recipe.cli import main
+from asr_recipe.inference.stream import Stream
 from asr_recipe.model.folder import ModelFolder
 
 
@@ -79,6 +81,30 @@ def test_raw_pcm_streams_with_partial_results_and_segments(cli, clips, monkeypat
     assert err.startswith("partial: A\npartial: A B\n")
 
 
+def test_ctrl_c_while_a_packet_is_decoded_ends_the_input_and_keeps_the_text(cli, clips, monkeypatch):
+    pcm, accept = soundfile.read("in/one two.WAV", dtype="int16")[0].tobytes(), Stream.accept
+
+    def interrupted(stream, samples):
+        if stream.open_segment.text == "A B":
+            signal.raise_signal(signal.SIGINT)
+        return accept(stream, samples)
+
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(Trickle(pcm)))
+    monkeypatch.setattr(Stream, "accept", interrupted)
+    handler = signal.getsignal(signal.SIGINT)
+    assert cli("transcribe", "m", "-", "--streaming")[:2] == (0, "A B\n")
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_a_folder_is_followed_through_links_and_what_is_left_out_is_named(cli, clips, tmp_path):
+    (tmp_path / "all").mkdir()
+    (tmp_path / "all/link").symlink_to("../in/deep")
+    (tmp_path / "all/memo.m4a").touch()
+    status, out, err = cli("transcribe", "m", "all")
+    assert (status, out) == (0, "all/link/three.flac\tC\n")
+    assert "left out 1 file(s) such as all/memo.m4a" in err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -101,7 +127,8 @@ def test_align_takes_words_or_a_file(cli, clips):
     by_words = cli("align", "m", "in/deep/three.flac", "c" + " " * 300)
     assert by_words[1].startswith("three 1 0.160 0.040 C ")
     assert cli("align", "m", "in/deep/three.flac", "in/notes.txt") == by_words
-    assert "gone.txt: No such file" in cli("align", "m", "in/deep/three.flac", "gone.txt")[2]
+    for name in "my gone.txt", "gone.text", "data/text":
+        assert f"{name}: No such file" in cli("align", "m", "in/deep/three.flac", name)[2]
 
 
 def test_train_lm_then_transcribe_with_it(cli, synthetic, utterances, tmp_path):

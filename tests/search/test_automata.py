@@ -71,6 +71,7 @@ def test_a_hotword_file_as_people_save_it(tmp_path, tokenizer):
     path = tmp_path / "names.txt"
     path.write_bytes("\ufeff ab, \r\n\r\n你好 :2,5\r\nc : 3\r\n".encode())
     automaton = load_hotwords(path, tokenizer, 1.0, CPU)
+    assert load_hotwords(iter(["AB"]), tokenizer, 1.0, CPU) is load_hotwords(["AB"], tokenizer, 1.0, CPU)
     assert [weigh(automaton, tokenizer.encode(text)) for text in ("AB", "怠你好怠", "C", "BA")] == [3, 5, 6, 0]
 
 
