@@ -39,9 +39,17 @@ class Choices:
 
     def fit_to_data(self, hours: float, texts: Callable[[], list[str]]) -> None:
         """`hours` and `texts` are the training set's, before speed perturbation."""
-        if not self.config.fit_to_data or self._settled:
+        if not self.config.fit_to_data:
             return
         on_gpu, said = choose_device(self.config.train.device).type == "cuda", tuple(self._chosen)
+        if self._settled:
+            fitting = str(for_run_length(hours, on_gpu)["train.step_seconds"])
+            if (kept := self._chosen.get("train.step_seconds", fitting)) != fitting:
+                log.warning(
+                    f"This run keeps the choices that it started with, such as train.step_seconds={kept}. "
+                    f"On a {'GPU' if on_gpu else 'CPU'}, a new exp_dir would get others"
+                )
+            return
         self._choose(for_run_length(hours, on_gpu))
         config = self.config  # with the step that was chosen, or the user's own
         if not config.finetune.model:

@@ -1,5 +1,6 @@
 """The recipe's stages. Each skips what is done, and runs or names the earlier ones that it needs."""
 
+import gc
 import logging
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -7,6 +8,8 @@ from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from asr_recipe.choices import Choices
 from asr_recipe.config import Config, flatten, to_yaml
@@ -40,6 +43,7 @@ log = logging.getLogger(__name__)
 TITLES = ("fetch", "manifests", "features", "vocabulary", "train", "average", "decode and score", "export ONNX")
 FIRST_EXPERIMENT_STAGE = 4
 DEV_BATCH_SECONDS = 100
+LONGEST_DEV_SECONDS = 60  # validation takes an utterance whole, in memory that grows with the square of its length
 # Training settings that a resumed run may change. All the others make it another experiment.
 FREE_SETTINGS = (
     *("train.epochs", "train.max_steps", "train.stop_at", "train.batch_seconds", "train.device", "train.precision"),
@@ -142,6 +146,8 @@ class Recipe:
             self._choices.store()
             write_text(self.exp / "config.yaml", to_yaml(config))
         Trainer(config, model, checkpoint, data, lambda: self._dev(model, world), self.exp, identity, world).run()
+        gc.collect()
+        torch.cuda.empty_cache()  # decoding has other shapes, and its libraries need memory outside this cache
 
     def _average(self, world: World, only_if_stale: bool = False) -> None:
         """With `only_if_stale`, a model that was averaged with other settings, or put there by hand, stays."""
@@ -157,7 +163,9 @@ class Recipe:
 
         def dev_error_rate(model: ModelFolder) -> float:
             augmenter = Augmenter(self.config.augment, model.sample_rate, world.device)
-            return validate(model, self.config.loss, self._dev(model, world), augmenter, world)["dev/wer"]
+            values = validate(model, self.config.loss, self._dev(model, world), augmenter, world)
+            require(values, f"average.search needs dev utterances of at most {self._longest_dev:g} s")
+            return values["dev/wer"]
 
         model = averaged_model(checkpoint, self.config.average, dev_error_rate)
         if world.leads:
@@ -224,7 +232,15 @@ class Recipe:
             self._mark_done("onnx", key)
 
     def _dev(self, model: ModelFolder, world: World) -> Iterable[Batch]:
-        return dev_batches(self.corpus, self.features, model.tokenizer, DEV_BATCH_SECONDS, world.rank, world.size)
+        share = world.rank, world.size
+        return dev_batches(self.corpus, self.features, model.tokenizer, DEV_BATCH_SECONDS, *share, self._longest_dev)
+
+    @cached_property
+    def _longest_dev(self) -> float:
+        limit = max(self.config.data.max_seconds, LONGEST_DEV_SECONDS)
+        if count := sum(int((index.seconds > limit).sum()) for index in self.features.dev.values()):
+            log.warning(f"Validation leaves out {count} dev utterance(s) of over {limit:g} s; stage 6 scores them")
+        return limit
 
     def _model_key(self) -> str:
         return key_of([content_key(file) for file in sorted((self.exp / "model").iterdir()) if file.is_file()])

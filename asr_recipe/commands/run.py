@@ -70,14 +70,14 @@ def _run_one(args: Namespace, overrides: dict[str, str]) -> int:
     from asr_recipe.config import to_yaml
     from asr_recipe.launch import launch
     from asr_recipe.stages import FIRST_EXPERIMENT_STAGE, Recipe
-    from asr_recipe.train.world import choose_device
+    from asr_recipe.train.world import check_device
 
     recipe, stages = Recipe(overrides, args.config_dir), range(args.stage, args.stop_stage + 1)
     if args.show_config:
         print(to_yaml(recipe.config), end="")
         return 0
     if stages.stop > FIRST_EXPERIMENT_STAGE:
-        choose_device(recipe.config.train.device, args.nproc)  # fail now, not after the preparation
+        check_device(recipe.config.train.device, args.nproc)
     recipe.prepare(stages)
     if args.nproc == 1 or stages.stop <= FIRST_EXPERIMENT_STAGE:
         recipe.experiment(stages)

@@ -23,6 +23,7 @@ TAIL_FRAMES = 30  # of padding after a causal model's input, in which it emits t
 # work to outlast the host's launches. A search is a loop of small steps, so it wants many more rows on any device.
 ENCODER_SECONDS = {"cpu": 10, "accelerator": 1000, "fast": 2000}
 SEARCH_SECONDS = {"cpu": 600, "accelerator": 8000, "fast": 8000}
+SECONDS_PER_GIGABYTE = 60  # of a GPU's memory; Zipformer-M then needs about a third of it
 
 
 class Decoder:
@@ -44,6 +45,9 @@ class Decoder:
         self.rescores = options.method == "rescore"
         kind = "cpu" if self.device.type == "cpu" else "fast" if self.engine.fast else "accelerator"
         self.encoder_seconds, self.search_seconds = ENCODER_SECONDS[kind], SEARCH_SECONDS[kind]
+        if self.device.type == "cuda":
+            gigabytes = torch.cuda.get_device_properties(self.device).total_memory >> 30
+            self.encoder_seconds = min(self.encoder_seconds, SECONDS_PER_GIGABYTE * gigabytes)
 
     @torch.inference_mode()
     def decode(self, features: Sequence[Tensor], starts: Sequence[int], ends: Sequence[float]) -> list[Result]:

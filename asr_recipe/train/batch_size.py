@@ -40,6 +40,7 @@ def fits_in_memory(step: TrainStep, utterances: int, frames: int, tokens: int) -
     run(Shape(2, 100, 2))  # CUDA's libraries take their own memory on first use, and fail in their own ways without it
     free, total = torch.cuda.mem_get_info(device)
     available = free + torch.cuda.memory_reserved(device)
+    # This limit stays, or PyTorch's cache would grow until cuFFT and NCCL found no memory of their own.
     torch.cuda.set_per_process_memory_fraction(0.95 * available / total, device.index)
     torch.cuda.reset_peak_memory_stats(device)
     try:
@@ -52,5 +53,4 @@ def fits_in_memory(step: TrainStep, utterances: int, frames: int, tokens: int) -
         raise
     finally:
         step.flat.grads.zero_()
-        torch.cuda.set_per_process_memory_fraction(1.0, device.index)
         torch.cuda.empty_cache()

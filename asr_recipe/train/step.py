@@ -50,7 +50,9 @@ class TrainStep:
         if world.device.type == "cpu":
             tune_for_training()
         self.flat = FlatParameters({name: value for name, value in model.named_parameters() if value.requires_grad})
-        self.precision = choose_precision(config.precision, world.device, self.flat.values.numel(), compiled)
+        own = choose_precision(config.precision, world.device, self.flat.values.numel(), compiled)
+        # If one GPU is too old for bfloat16, all must scale their gradients as it does.
+        self.precision = torch.float16 if torch.float16 in world.gather(own) else own
         self.optimiser = Muon(self.flat, self.precision) if config.optimiser == "muon" else ScaledAdam(self.flat)
         self.loss_scale = torch.ones((), device=world.device)  # stays at 1 unless the precision is float16
         self.compiled = compiled

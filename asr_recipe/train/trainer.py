@@ -187,6 +187,8 @@ class Trainer:
 
     def _validate(self, monitor: Monitor) -> None:
         values = validate(self.model, self.settings.loss, self.dev_batches(), self.augmenter, self.world)
+        if not values:
+            return
         monitor.record(values)
         log.info(
             f"dev at step {self.progress.step}: loss {values['dev/loss']:.3f}  "

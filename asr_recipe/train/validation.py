@@ -21,7 +21,7 @@ from asr_recipe.train.world import World
 def validate(
     folder: ModelFolder, loss: LossConfig, batches: Iterable[Batch], augmenter: Augmenter, world: World
 ) -> dict[str, float]:
-    """Losses per frame at their final weights and with full context, and the error rates of greedy search."""
+    """Losses per frame at their final weights and with full context, and greedy error rates, if there is audio."""
     recognizer = Recognizer(folder, world.device)
     one = torch.ones((), device=world.device)
     sums: Counter[str] = Counter()
@@ -40,6 +40,8 @@ def validate(
         totals.update(their_sums)
         for i, pair in enumerate(their_pairs):
             references[f"{rank}-{i}"], hypotheses[f"{rank}-{i}"] = pair
+    if not references:
+        return {}
     errors = score(references, hypotheses, folder.tokenizer.policy)
     return per_frame(dict(totals), "dev/") | {
         "dev/wer": errors.wer,

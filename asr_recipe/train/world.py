@@ -1,5 +1,6 @@
 """The processes of one training job, as torchrun describes them, and the little that they say to each other."""
 
+import logging
 import os
 import signal
 import time
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +18,10 @@ from torch import Tensor
 
 from asr_recipe.errors import UserError, require
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)  # Slurm warns with the last
 
 
@@ -69,6 +74,16 @@ def choose_device(name: str, processes: int = 1, index: int = 0) -> torch.device
     gpus = torch.cuda.device_count()
     require(processes <= gpus, f"{processes} GPU(s) needed, one for each process, but PyTorch sees {gpus}")
     return torch.device("cuda", index)
+
+
+def check_device(name: str, processes: int) -> None:
+    """Fail, or say that a GPU will lie idle, before hours of preparation rather than after."""
+    falls_back = choose_device(name, processes).type == "cpu" and name == "auto"
+    if falls_back and NVIDIA_DRIVER.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        log.warning(
+            f"Training on the CPU, because PyTorch {torch.__version__} cannot use this machine's NVIDIA GPU. "
+            "Update the driver, or install a PyTorch for the CUDA version that nvidia-smi shows"
+        )
 
 
 @contextmanager

@@ -3,7 +3,9 @@ import shutil
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import soundfile
 import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -259,3 +261,29 @@ def test_delay_is_measured_against_another_models_alignment(test_data, tmp_path)
     assert result["delay"]["words"] == result["words"] - result["substitutions"] - result["deletions"] > 10
     assert 0 < result["delay"]["median_ms"] < 600  # the streaming model waits for what the other can look ahead to
     assert result["look_ahead_ms"] == 450
+
+
+def test_validation_leaves_out_long_utterances_and_stage_6_scores_them(experiment, tones, tmp_path, capsys):
+    soundfile.write(tmp_path / "long.wav", np.resize(soundfile.read(tones / "dev0.wav")[0], 61 * 16000), 16000)
+    (tmp_path / "dev.tsv").write_text("audio\ttext\nlong.wav\tLOW\n")
+    exp, settings = experiment(), [f"corpus.dev={tmp_path}/dev.tsv", "train.max_steps=4", "--stop-stage", "6"]
+    assert exp.run(*settings) == 0
+    log = capsys.readouterr().err
+    assert "leaves out 1 dev utterance(s) of over 60 s" in log and "dev at step" not in log
+    assert json.loads((exp.folder / "results.json").read_text())["dev"]["greedy"]["utterances"] == 1
+    assert exp.run(*settings, "average.search=true") == 1
+    assert "average.search needs dev utterances" in capsys.readouterr().err
+
+
+def test_an_idle_gpu_and_another_devices_choices_are_named(experiment, tmp_path, monkeypatch, capsys):
+    exp, settings = experiment(), ["fit_to_data=true", "model=micro", "train.max_steps=1"]
+    monkeypatch.setattr("asr_recipe.train.world.NVIDIA_DRIVER", tmp_path)
+    assert exp.run(*settings) == exp.run(*settings) == 0
+    log = capsys.readouterr().err
+    assert "cannot use this machine's" not in log and "keeps the choices" not in log  # the tests hide it on purpose
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    (exp.folder / "choices.json").write_text('{"train.step_seconds": "4000"}')
+    exp.run(*settings)
+    log = capsys.readouterr().err
+    assert "cannot use this machine's NVIDIA GPU" in log and "such as train.step_seconds=4000" in log

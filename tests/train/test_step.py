@@ -116,3 +116,8 @@ def test_t3_batches_shrink_until_the_worst_shape_fits():
     assert fit_batches(Plan, memory_for(5 * 3000**2), 1) == 4
     with pytest.raises(UserError, match="single utterance of 30 s"):
         fit_batches(Plan, memory_for(2000**2), 1)
+
+
+def test_every_process_scales_its_gradient_if_one_must(monkeypatch):
+    monkeypatch.setattr("asr_recipe.train.world.World.gather", lambda _, own: [own, torch.float16])
+    assert train_step(small_model(), precision="bfloat16").precision == torch.float16

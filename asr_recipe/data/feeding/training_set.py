@@ -133,10 +133,12 @@ def dev_batches(
     batch_seconds: float,
     rank: int,
     world_size: int,
+    max_seconds: float,
 ) -> Iterator[Batch]:
-    """This rank's share of every dev utterance, longest first. One that cannot be read has length 0."""
+    """This rank's share of the dev utterances up to `max_seconds`, longest first. An unreadable one has length 0."""
     indexes = [features.dev[name] for name in corpus.dev]
     utterances = [(frames, index, n) for index in indexes for n, frames in enumerate(index.frames[:, 0].tolist())]
+    utterances = [each for each in utterances if each[0] <= max_seconds * FRAMES_PER_SECOND]
     utterances = sorted(utterances, key=lambda utterance: -utterance[0])[rank::world_size]
     done = 0
     while done < len(utterances):

@@ -20,15 +20,17 @@ from asr_recipe.data.parallel import available_cores
 
 log = logging.getLogger(__name__)
 
+MAX_POOL = 32  # each worker holds PyTorch, and a container may see all the cores of a large host
 _PARENT_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
 
 
 def in_pool(function: Callable[[Any], Any], jobs: Iterable[Any], parallel: bool) -> Iterator[Any]:
     """Like `map`, on all cores if `parallel`. Takes jobs only a little ahead of their results."""
-    cores = available_cores()
+    cores = min(available_cores(), MAX_POOL)
     if not parallel or cores == 1:
         yield from map(function, jobs)
         return
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or each worker's NumPy starts a thread for every core
     with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), initializer=_start_worker) as pool:
         pending: deque[Future] = deque()
         for job in jobs:

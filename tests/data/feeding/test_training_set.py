@@ -176,11 +176,11 @@ def test_pauses_and_noise_examples_keep_the_speech_and_the_cap(common, stored):
 @pytest.mark.parametrize("stored", [True, False])
 @pytest.mark.parametrize("world_size", [1, 2, 7])
 def test_t4_each_dev_utterance_is_on_one_rank_even_if_unreadable(shop, stored, world_size):
-    corpus = shop.corpus(shop.cuts("u", [1]), dev=[shop.cuts("a", [0.02, 4, 1, 1]), shop.cuts("b", [1])])
+    corpus = shop.corpus(shop.cuts("u", [1]), dev=[shop.cuts("a", [0.02, 4, 1, 1, 6]), shop.cuts("b", [1])])
     (shop.folder / "b-0.wav").unlink()
     features, found = shop.features(corpus, SPEEDS, stored), []
     for rank in range(world_size):
-        for batch in dev_batches(corpus, features, shop.tokenizer, 3, rank, world_size):
+        for batch in dev_batches(corpus, features, shop.tokenizer, 3, rank, world_size, max_seconds=5):
             found += zip(batch.ids, batch.texts, plain_features(batch)[1].tolist(), batch.tokens.tolist())
             assert len(batch.ids) == 1 or plain_features(batch)[0][..., 0].numel() <= 300
     expected = [("a-0", "a", 2), ("a-1", "b", 400), ("a-2", "c", 100), ("a-3", "d", 100), ("b-0", "a", 0)]
