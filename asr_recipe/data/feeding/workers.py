@@ -11,6 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ def prefetched(source: Dataset, requests: Iterable[Any], workers: int, pin: bool
         source,
         batch_size=None,
         sampler=requests,
-        collate_fn=_sendable if workers else _unchanged,
+        collate_fn=_Sender() if workers else _unchanged,
         num_workers=workers,
         multiprocessing_context=context,
         pin_memory=pin,
@@ -88,11 +89,16 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-def _sendable(batch: Any) -> Any:
+class _Sender:
     """In shared memory, or else as bytes. The loader would drop a batch that does not fit, and wait for it for ever."""
-    try:
-        return batch.share_memory()
-    except RuntimeError:
+
+    full = False
+
+    def __call__(self, batch: Any) -> Any:
+        if not self.full:
+            with suppress(RuntimeError):
+                return batch.share_memory()
+            self.full = True  # for good, because each failure leaks a file descriptor
         return pickle.dumps(batch)
 
 

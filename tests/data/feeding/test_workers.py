@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import pickle
 import resource
@@ -5,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,12 +58,17 @@ def test_workers_survive_signals_to_the_group_and_end_with_the_trainer(common, t
 def test_batches_come_whole_when_shared_memory_is_full(common, caplog):
     shop, corpus = common
     plan, limits = shop.training_set(corpus).plan(8, 0), resource.getrlimit(resource.RLIMIT_FSIZE)
-    batches = plan.batches(range(6), workers=1, pin=False)
+    batches, others = plan.batches(range(6), workers=1, pin=False), set(multiprocessing.active_children())
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))  # the worker inherits it
     try:
         first = next(batches)
+        [worker] = set(multiprocessing.active_children()) - others
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     for one, other in zip([first, *batches], plan.batches(range(6), workers=0, pin=False), strict=True):
         assert one.ids == other.ids and torch.equal(one.inputs, other.inputs)
     assert caplog.text.count("/dev/shm is full") == 1
+    leaked = set(Path("/dev/shm").glob(f"torch_{worker.pid}_*"))
+    for file in leaked:
+        file.unlink()
+    assert len(leaked) <= 1
