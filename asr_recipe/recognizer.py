@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from asr_recipe.errors import UserError, require, require_choice
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, Fbank
 from asr_recipe.inference.decoder import Decoder, batches
 from asr_recipe.inference.engine import Engine, fast_engine
-from asr_recipe.inference.pauses import LONG_SILENCE, Piece, is_silent, silence_at_end, split_at_pauses
+from asr_recipe.inference.pauses import LONG_SILENCE, Piece, is_silent, split_at_pauses
 from asr_recipe.inference.result import Result, joined
 from asr_recipe.inference.sources import blocks_of
 from asr_recipe.inference.stream import Stream, advance
@@ -79,7 +80,8 @@ class Recognizer:
         require(all(0 <= n <= features.shape[1] for n in counts), f"lengths must be from 0 to {features.shape[1]}")
         decoder = self._decoder(DecodeOptions.of(method, options))
         rows = [row[:count] for row, count in zip(features.detach().unbind(), counts)]
-        return decoder.decode(rows, [0] * len(rows), [count / FRAMES_PER_SECOND for count in counts])
+        ends = [count / FRAMES_PER_SECOND for count in counts]
+        return decoder.decode(rows, [0] * len(rows), ends, [decoder.tail] * len(rows))
 
     def stream(
         self,
@@ -123,13 +125,13 @@ class Recognizer:
         )
         state, hypotheses = search.start(1), [[EMPTY] * search.width]
         for piece in self._pieces(audio, channel):
-            frames, counts, restarts = decoder.encode(self._features([piece], decoder))
+            frames, counts, restarts = decoder.encode(self._features([piece], decoder), [decoder.tail])
             state, hypotheses = search.advance(state, hypotheses, frames, counts, [piece.start], restarts)
         result = decoder.result(hypotheses[0], search.scores(state, final=True)[0].tolist(), self._end(piece))
         require(
             result.score > -math.inf, "the transcript does not fit the audio: it has words that are not spoken there"
         )
-        return result
+        return replace(result, _word_gap=math.inf)  # the words are given
 
     def _decoder(self, options: DecodeOptions) -> Decoder:
         """A plain call shares nothing, so it sees the weights as they are now, and need not wait for other threads."""
@@ -146,7 +148,9 @@ class Recognizer:
         def flush() -> Iterator[Result | UserError]:
             pieces = [piece for _, piece in queue]
             features, starts = self._features(pieces, decoder), [piece.start for piece in pieces]
-            for (parts, _), result in zip(queue, decoder.decode(features, starts, list(map(self._end, pieces)))):
+            closing = LONG_SILENCE * self.sample_rate
+            tails = [0 if is_silent(piece.samples[-closing:]) else decoder.tail for piece in pieces]
+            for (parts, _), result in zip(queue, decoder.decode(features, starts, list(map(self._end, pieces)), tails)):
                 parts.append(result)
             for done in unreported:
                 yield done if isinstance(done, UserError) else joined(done, decoder.options.nbest)
@@ -174,13 +178,8 @@ class Recognizer:
     def _end(self, piece: Piece) -> float:
         return piece.start * self.model.encoder.frame_seconds + len(piece.samples) / self.sample_rate
 
-    def _heard_length(self, samples: np.ndarray) -> int:
-        if self.model.config.causal and is_silent(samples[-LONG_SILENCE * self.sample_rate :]):
-            return len(samples) - silence_at_end(samples)
-        return 0 if is_silent(samples) else len(samples)
-
     def _features(self, pieces: list[Piece], decoder: Decoder) -> list[Tensor]:
-        lengths = [self._heard_length(piece.samples) for piece in pieces]
+        lengths = [0 if is_silent(piece.samples) else len(piece.samples) for piece in pieces]
         features: dict[int, Tensor] = {}
         for rows in batches(lengths, decoder.encoder_seconds * self.sample_rate):
             samples = np.zeros((len(rows), lengths[rows[0]]), np.float32)

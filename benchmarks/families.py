@@ -45,7 +45,7 @@ def rows(exp: Path, test_set: str, audio: list[Path], device: str, repeats: int)
     ]
     for method in (method for method in METHODS if method in results[test_set]):
         decoder = Decoder(recognizer.model, recognizer.tokenizer, DecodeOptions(method))
-        decoder.decode(features, [0] * len(clips), durations)  # also warms up
+        decoder.decode(features, [0] * len(clips), durations, [decoder.tail] * len(clips))  # also warms up
         steps = getattr(decoder.search.scorer, "evaluations", 0) / len(clips)
         times = []
         for _ in range(repeats):

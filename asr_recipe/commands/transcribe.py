@@ -1,7 +1,6 @@
 """The transcribe, align and train-lm commands. Imports wait until a command runs, so that --help is quick."""
 
 import os
-import re
 import shutil
 import sys
 from argparse import ArgumentParser, Namespace
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from asr_recipe.recognizer import Recognizer
 
 STDIN = "-"
-_LIKE_A_PATH = re.compile(r"[\w.~-]*/\S*|\S+\.[a-z]\w{1,3}", re.ASCII)
+TEXT_SUFFIXES = (".txt", ".lab", ".text", ".trn", ".tsv", ".srt")
 FORMATS = ("text", "jsonl", "srt", "ctm")
 # The fields of DecodeOptions, as (type, placeholder, help).
 OPTIONS = {
@@ -87,8 +86,8 @@ def align(args: Namespace) -> int:
     from asr_recipe.recognizer import Recognizer
 
     # Unlike Path.exists, this takes a transcript that is too long for a file's name.
-    is_file = os.path.exists(args.text) or args.text.lower().endswith((".txt", ".lab"))  # noqa: PTH110
-    text = read_text(Path(args.text)) if is_file or _LIKE_A_PATH.fullmatch(args.text) else args.text
+    is_path = any(map(os.path.exists, (args.text, args.text.rpartition("/")[0])))
+    text = read_text(Path(args.text)) if is_path or args.text.lower().endswith(TEXT_SUFFIXES) else args.text
     result = Recognizer.load(args.model, args.device).align(args.audio, text, args.head, args.channel)
     _print(result, args.audio, Path(args.audio).stem, args, labelled=False)
     return 0
@@ -128,7 +127,8 @@ def _audio_files(given: str) -> list[str]:
 
     if not Path(given).is_dir():
         return [given]
-    found = list(map(Path, files_under(Path(given))))
+    paths = sorted(map(Path, files_under(Path(given))), key=lambda path: not path.parent.is_symlink())
+    found = {(path.parent.resolve(), path.name): path for path in paths}.values()  # once, under its own folder's name
     if others := [path for path in found if path.suffix.lower() in UNREADABLE_SUFFIXES]:
         print(f"warning: left out {len(others)} file(s) such as {others[0]}; convert them to FLAC", file=sys.stderr)
     files = sorted(str(path) for path in found if path.suffix.lower() in AUDIO_SUFFIXES)

@@ -35,6 +35,10 @@ class Transcript:
     def path(self) -> PurePosixPath:
         return PurePosixPath(self.audio.replace("\\", "/"))
 
+    def folders(self) -> list[str]:
+        """Their names, innermost first."""
+        return [name for name in self.path.parent.parts[::-1] if name.strip("./")]
+
     def aliases(self) -> list[tuple[str, str]]:
         """What it may go by in the other file, surest first: its id, then ever shorter tails of its audio path."""
         path = self.path
@@ -128,12 +132,12 @@ def _reference_name(hypothesis: Transcript, owners: dict[tuple[str, str], list[s
 
 def _from_other_folders(hypotheses: list[Transcript], references: list[Transcript | None]) -> list[int]:
     """Those that share only a file name with their reference, though others show that the folders should agree."""
-    agree = {
-        i: hypothesis.path.parent.name == reference.path.parent.name
-        for i, (hypothesis, reference) in enumerate(zip(hypotheses, references))
-        if reference and reference.path.parent.name and hypothesis.path.parent.name
-        if hypothesis.id != reference.id or hypothesis.id in ("", hypothesis.audio, hypothesis.path.stem)
-    }
+    agree = {}
+    for i, (hypothesis, reference) in enumerate(zip(hypotheses, references)):
+        if not reference or (hypothesis.id == reference.id and hypothesis.id not in ("", hypothesis.audio)):
+            continue
+        if pairs := list(zip(hypothesis.folders(), reference.folders())):
+            agree[i] = all(own == other for own, other in pairs)
     return [i for i in agree if not agree[i]] if any(agree.values()) else []
 
 

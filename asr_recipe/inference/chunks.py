@@ -27,6 +27,8 @@ class Windows:
     def __init__(self, fbank: Fbank, size: int, step: int, has_output: Callable[[int], bool]) -> None:
         self.fbank, self.size, self.step, self.has_output = fbank, size, step, has_output
         self.span = (size - 1) * fbank.shift + fbank.window
+        # The last whole window must still reach well into it.
+        self.long_silence = max(LONG_SILENCE * fbank.sample_rate, self.span + fbank.sample_rate)
         self.packets = [np.zeros(0, np.float32)]
         self.received = self.silence = 0  # samples: all, and the silent ones at their end
         self.position = 0  # the next window's first feature frame
@@ -39,7 +41,7 @@ class Windows:
         self.received, self.silence = self.received + len(samples), silence_at_end(samples, self.silence)
 
     def ready(self) -> bool:
-        if not self.closed or self.silence >= min(self.received, LONG_SILENCE * self.fbank.sample_rate + self.span):
+        if not self.closed or self.silence >= min(self.received, self.long_silence):
             return self.position * self.fbank.shift + self.span <= self.fbank.lead + self.received
         frames = self.fbank.num_frames(self.received)
         return self.has_output(frames) and self.position < frames + self.size - self.step + TAIL_FRAMES

@@ -42,6 +42,7 @@ class Decoder:
         self.kind = *settings, search.automata.get("lm"), "hotwords" in search.automata
         key = self.kind, search.automata.get("hotwords")
         self.search = self.engine.shared(key, search.graphed if self.engine.fast else lambda: search)
+        self.tail = TAIL_FRAMES * model.config.causal
         self.rescores = options.method == "rescore"
         kind = "cpu" if self.device.type == "cpu" else "fast" if self.engine.fast else "accelerator"
         self.encoder_seconds, self.search_seconds = ENCODER_SECONDS[kind], SEARCH_SECONDS[kind]
@@ -50,13 +51,16 @@ class Decoder:
             self.encoder_seconds = min(self.encoder_seconds, SECONDS_PER_GIGABYTE * gigabytes)
 
     @torch.inference_mode()
-    def decode(self, features: Sequence[Tensor], starts: Sequence[int], ends: Sequence[float]) -> list[Result]:
-        """Utterances [T, 80], with the encoder frame at which each starts and the second at which it ends."""
+    def decode(
+        self, features: Sequence[Tensor], starts: Sequence[int], ends: Sequence[float], tails: Sequence[int]
+    ) -> list[Result]:
+        """Utterances [T, 80], with the encoder frame at which each starts, the second at which it ends and its tail."""
         search, encoder, results = self.search, self.model.encoder, {}
-        for rows in batches([len(row) for row in features], self.search_seconds * FRAMES_PER_SECOND):
+        lengths = [len(row) + tail for row, tail in zip(features, tails)]
+        for rows in batches(lengths, self.search_seconds * FRAMES_PER_SECOND):
             empty, offsets = [[EMPTY] * search.width] * len(rows), [starts[i] for i in rows]
             with self.engine.lock:
-                frames, counts, marks = self.encode([features[i] for i in rows])
+                frames, counts, marks = self.encode([features[i] for i in rows], [tails[i] for i in rows])
                 state, hypotheses = search.advance(search.start(len(rows)), empty, frames, counts, offsets, marks)
             scores = search.scores(state, final=True)
             if self.rescores:
@@ -67,17 +71,17 @@ class Decoder:
         return [results[i] for i in range(len(features))]
 
     @torch.inference_mode()
-    def encode(self, features: Sequence[Tensor]) -> tuple[Tensor, list[int], Tensor]:
+    def encode(self, features: Sequence[Tensor], tails: Sequence[int]) -> tuple[Tensor, list[int], Tensor]:
         """Utterances [T, 80], longest first, to frames [B, T', dim], their counts, and the search's restarts [B, T'].
 
-        One that is too short for a frame of its own gets none.
+        Each is lengthened by its tail of padding. One that is too short for a frame of its own gets none.
         """
-        encoder, tail = self.model.encoder, TAIL_FRAMES * self.model.config.causal
-        lengths = [len(row) + tail for row in features if encoder.output_frames(len(row)) > 0]
+        encoder = self.model.encoder
+        lengths = [len(row) + tail for row, tail in zip(features, tails) if encoder.output_frames(len(row)) > 0]
         counts = [encoder.output_frames(length) for length in lengths] + [0] * (len(features) - len(lengths))
         frames = torch.zeros(len(features), counts[0], encoder.dim, device=self.device)
         marks = frames.new_zeros(frames.shape[:2], dtype=torch.bool)
-        filler = features[0].new_full((len(features[0]) + tail, NUM_BINS), PADDING)
+        filler = features[0].new_full((len(features[0]) + tails[0], NUM_BINS), PADDING)
         on_device = torch.tensor(lengths, device=self.device)
         for batch in batches(lengths, self.encoder_seconds * FRAMES_PER_SECOND):
             rows, longest, count = slice(batch[0], batch[-1] + 1), lengths[batch[0]], counts[batch[0]]

@@ -38,7 +38,7 @@ class KnownText(NamedTuple):
         emitted = emissions(hypothesis, self.link)
         whole = tokenizer.partial_length(_tokens(emitted))
         text, before = self.text, last_frame(self.link) if self.link and self.link[0] else 0
-        for i, run in enumerate(_between_gaps(emitted[:whole], before)):
+        for i, run in enumerate(_between_gaps(emitted[:whole], WORD_GAP, before)):
             text = tokenizer.continued(f"{text.rstrip(' ')} " if i else text, _tokens(run))
         return KnownText(text, hypothesis if whole == len(emitted) else None)
 
@@ -55,6 +55,7 @@ class Result:
     final: bool = True
     _runners_up: Sequence["Result"] = ()
     _known: KnownText | None = None
+    _word_gap: float = WORD_GAP
 
     @property
     def alternatives(self) -> list["Result"]:
@@ -99,7 +100,7 @@ class Result:
         spans = [emissions(hypothesis, after) for hypothesis, after in self._spans]
         if not self.final:
             spans[-1] = spans[-1][: self._tokenizer.partial_length(_tokens(spans[-1]))]
-        return [run for span in spans for run in _between_gaps(span)]
+        return [run for span in spans for run in _between_gaps(span, self._word_gap)]
 
     def __repr__(self) -> str:
         return f"Result(text={self.text!r}, score={self.score:.2f}, final={self.final})"
@@ -121,10 +122,10 @@ def joined(parts: list[Result], nbest: int) -> Result:
     return replace(whole[0], _runners_up=whole[1:])
 
 
-def _between_gaps(emitted: np.ndarray, before: int = 0) -> list[np.ndarray]:
+def _between_gaps(emitted: np.ndarray, gap: float, before: int = 0) -> list[np.ndarray]:
     """`before` is the frame of the token before these."""
     frames = emitted["frame"].tolist()
-    starts = [i for i, (last, frame) in enumerate(zip([before, *frames], frames)) if frame - last >= WORD_GAP]
+    starts = [i for i, (last, frame) in enumerate(zip([before, *frames], frames)) if frame - last >= gap]
     return [emitted[start:end] for start, end in zip([0, *starts], [*starts, None])]
 
 

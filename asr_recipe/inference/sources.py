@@ -65,7 +65,7 @@ def pcm_blocks(source: Any) -> Iterator[np.ndarray]:
             "standard input must be raw 16-bit mono PCM, but it holds an audio file; give the file's path",
         )
         while True:
-            signal.signal(signal.SIGINT, defer)
+            signal.signal(signal.SIGINT, defer if callable(on_interrupt) else on_interrupt)  # it may be ignored
             try:
                 yield checked(np.frombuffer(data, "<i2", len(data) // 2))
             finally:

@@ -91,10 +91,15 @@ def test_what_cannot_be_matched_for_certain_is_refused(scored, reference, hypoth
         scored(reference, hypothesis)
 
 
-@pytest.mark.parametrize("more", ["", "ann/2.wav\ty\n"])
+@pytest.mark.parametrize("more", ["", "ann/wav/2.wav\ty\n"])
 def test_a_file_of_the_same_name_from_another_folder_is_not_taken_for_it(scored, more):
-    result = scored("audio,text\nann/1.wav,x\nann/2.wav,y\n", f"/d/ann/1.wav\tx\n/d/bob/2.wav\ty\n{more}")
-    assert (result.unknown, result.missing) == (["/d/bob/2.wav"], [] if more else ["ann/2.wav"])
+    result = scored("ann/wav/1.wav\tx\nann/wav/2.wav\ty\n", f"/d/ann/wav/1.wav\tx\n/d/bob/wav/2.wav\ty\n{more}")
+    assert (result.unknown, result.missing) == (["/d/bob/wav/2.wav"], [] if more else ["ann/wav/2.wav"])
+
+
+def test_equal_ids_match_whatever_the_folders(scored):
+    table = "id,audio,text\nu1,dev/u1.wav,x\nu2,extra/u2.wav,y\n"
+    assert scored(table, table.replace("extra", "dev")).errors == 0
 
 
 def test_a_comma_in_a_folders_name_makes_no_table(scored):

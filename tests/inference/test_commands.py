@@ -99,6 +99,8 @@ def test_ctrl_c_while_a_packet_is_decoded_ends_the_input_and_keeps_the_text(cli,
 def test_a_folder_is_followed_through_links_and_what_is_left_out_is_named(cli, clips, tmp_path):
     (tmp_path / "all").mkdir()
     (tmp_path / "all/link").symlink_to("../in/deep")
+    (tmp_path / "in/latest").symlink_to("deep")
+    assert "latest" not in cli("transcribe", "m", "in")[1]
     (tmp_path / "all/memo.m4a").touch()
     status, out, err = cli("transcribe", "m", "all")
     assert (status, out) == (0, "all/link/three.flac\tC\n")
@@ -127,7 +129,7 @@ def test_align_takes_words_or_a_file(cli, clips):
     by_words = cli("align", "m", "in/deep/three.flac", "c" + " " * 300)
     assert by_words[1].startswith("three 1 0.160 0.040 C ")
     assert cli("align", "m", "in/deep/three.flac", "in/notes.txt") == by_words
-    for name in "my gone.txt", "gone.text", "data/text":
+    for name in "my gone.txt", "gone.text", "in/text":
         assert f"{name}: No such file" in cli("align", "m", "in/deep/three.flac", name)[2]
 
 

@@ -241,11 +241,12 @@ def test_no_word_is_made_up_after_a_closing_silence(trained, dev, streamed):
     recognizer = trained["xs_causal"]
     assert [streamed(recognizer.stream(), silence(seconds))[-1].text for seconds in (1, 2)] == ["", ""]
     for clip in sorted((samples for samples, _ in dev.values()), key=len)[:3]:
-        samples = np.concatenate([clip, silence(3)])
+        samples = np.concatenate([clip, silence(2.2)])
         finals = [streamed(recognizer.stream(), samples, [size])[-1] for size in (999, len(samples))]
         assert finals[0].token_ids == finals[1].token_ids
         assert finals[0].words[-1].emitted < len(clip) / 16000 + 1.5
-        assert recognizer.transcribe([samples])[0].text == recognizer.transcribe([np.trim_zeros(clip, "b")])[0].text
+        other = np.resize(clip, len(samples) - 1000)  # longer only by its padding
+        assert recognizer.transcribe([samples, other])[0].token_ids == finals[0].token_ids
 
 
 def test_no_word_spans_a_long_gap(tones, streamed, monkeypatch):
@@ -256,3 +257,4 @@ def test_no_word_spans_a_long_gap(tones, streamed, monkeypatch):
     results = streamed(recognizer.stream(), samples)
     for result in *results[-2:], *recognizer.transcribe([samples]):
         assert (result.text, [word.text for word in result.words]) == ("AB C", ["AB", "C"])
+    assert [word.text for word in recognizer.align(samples, "A B C").words] == ["ABC"]  # as these tokens now spell
