@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from asr_recipe.config import flatten, load_config
+from asr_recipe.config import flatten, keys_of_own_recipe, load_config
 from asr_recipe.errors import require
 from asr_recipe.files import read_json, write_json
 from asr_recipe.model.folder import CONFIG, ModelFolder
@@ -19,19 +19,27 @@ from asr_recipe.train.world import choose_device
 log = logging.getLogger(__name__)
 
 LITTLE_SPEECH = 2  # hours
+INHERITED = ("model", "vocab", "text", "features")  # by fine-tuning, whatever a recipe file says
 
 
 class Choices:
     """Made once: an experiment that has a checkpoint keeps those that it started with."""
 
     def __init__(self, overrides: dict[str, str], config_dir: Path | None) -> None:
-        self._overrides, self._config_dir = overrides, config_dir
+        self.overrides, self._config_dir = overrides, config_dir
         self.config = load_config(overrides, config_dir)
         self._file = self.config.exp / "choices.json"
         self._chosen: dict[str, str] = {}
-        self._settled = self._file.is_file() and latest_checkpoint(self.config.exp) is not None
-        if self._settled:
-            self._add(read_json(self._file))
+        own = keys_of_own_recipe(overrides.get("recipe", ""), config_dir) if config_dir else set()
+        own = {key for key in own if not (self.config.finetune.model and key.startswith(INHERITED))}
+        self.given = own | overrides.keys()
+        checkpoint = latest_checkpoint(self.config.exp) if self._file.is_file() else None
+        self._settled = checkpoint is not None
+        if checkpoint:
+            stored = read_json(self._file)
+            if "vocab.model" in stored and not Path(stored["vocab.model"]).exists():  # finetune.model has moved
+                stored["vocab.model"] = tokenizer_file(checkpoint.folder)
+            self._add(stored)
         elif self.config.finetune.model:
             require("model" not in overrides, "finetune.model brings its own architecture: leave out model=")
             self._choose(for_finetuning(Path(self.config.finetune.model)))
@@ -50,10 +58,14 @@ class Choices:
                     f"On a {'GPU' if on_gpu else 'CPU'}, a new exp_dir would get others"
                 )
             return
-        self._choose(for_run_length(hours, on_gpu))
-        config = self.config  # with the step that was chosen, or the user's own
+        self._choose(length := for_run_length(hours, on_gpu))
+        config = self.config  # with the length and the step that were chosen, or the user's own
+        epoch, train = hours * len(config.augment.speeds), config.train
+        self._choose(
+            for_masking(train.max_steps * train.step_seconds / 3600 if train.max_steps else train.epochs * epoch)
+        )
         if not config.finetune.model:
-            steps = max(1.0, 3600 * hours * len(config.augment.speeds) / config.train.step_seconds)
+            steps = max(1.0, 3600 * epoch / train.step_seconds)
             settings = for_model_size(hours, on_gpu) | for_learning_rate(steps)
             settings |= for_vocabulary(hours, [config.text.normalise(text) for text in texts()])
             if not config.model.durations:
@@ -61,14 +73,19 @@ class Choices:
                 settings["loss.rnnt_type"] = "modified"
             self._choose(settings)
         self._say(f"For {hours:.3g} h of speech on a {'GPU' if on_gpu else 'CPU'}", quiet=said)
+        if "train.epochs" in self.overrides:  # for a run that goes on without it, after a short trial
+            self._chosen["train.epochs"] = str(length["train.epochs"])
+
+    @property
+    def are_pending(self) -> bool:
+        return self.config.fit_to_data and not self._settled
 
     def store(self) -> None:
         write_json(self._file, self._chosen)
 
     def _choose(self, settings: dict[str, Any]) -> None:
-        given = self._overrides.keys()
-        own_vocabulary = given & {"vocab", "vocab.kind", "vocab.size", "vocab.model"}
-        taken = given | ({"vocab.model", "vocab.kind"} if own_vocabulary else set())
+        own_vocabulary = self.given & {"vocab", "vocab.kind", "vocab.size", "vocab.model"}
+        taken = self.given | ({"vocab.model", "vocab.kind"} if own_vocabulary else set())
         chosen = {
             key: value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
             for key, value in settings.items()
@@ -82,7 +99,11 @@ class Choices:
 
     def _add(self, chosen: dict[str, str]) -> None:
         self._chosen |= chosen
-        self.config = load_config(self._chosen | self._overrides, self._config_dir)
+        self.config = load_config(self._chosen | self.overrides, self._config_dir)
+
+
+def tokenizer_file(model_folder: Path) -> str:
+    return str(model_folder / read_json(model_folder / CONFIG)["tokenizer"]["file"])
 
 
 def for_finetuning(folder: Path) -> dict[str, Any]:
@@ -92,7 +113,7 @@ def for_finetuning(folder: Path) -> dict[str, Any]:
     inherited = dict(flatten({"model": asdict(model), "text": asdict(source.tokenizer.policy)}))
     return {key: value for key, value in inherited.items() if key not in derived} | {
         "features.sample_rate": source.sample_rate,
-        "vocab.model": str(folder / read_json(folder / CONFIG)["tokenizer"]["file"]),
+        "vocab.model": tokenizer_file(folder),
         "vocab.extend": True,
         "loss.ctc_weight": 0.3 if model.ctc else 0,
         "loss.attention_weight": 0.8 if model.attention_decoder else 0,
@@ -130,7 +151,10 @@ def for_vocabulary(hours: float, texts: list[str]) -> dict[str, Any]:
 def for_run_length(hours: float, on_gpu: bool) -> dict[str, Any]:
     step_seconds = min(4000, 100 * hours**0.55) if on_gpu else min(CPU_BATCH_SECONDS, 32 * hours**0.4)
     epochs = 30 if on_gpu else max(3, min(20, round(50 / hours)))
-    settings: dict[str, Any] = {"train.step_seconds": max(20, round(step_seconds)), "train.epochs": epochs}
-    if 3 * hours * epochs < 1000:  # in a short run, icefall's SpecAugment costs more than it gives
-        settings |= {"augment.time_warp": 0, "augment.frequency_mask_width": 12, "augment.time_mask_fraction": 0.05}
-    return settings
+    return {"train.step_seconds": max(20, round(step_seconds)), "train.epochs": epochs}
+
+
+def for_masking(hours_seen: float) -> dict[str, Any]:
+    """In a short run, icefall's SpecAugment costs more than it gives."""
+    light = {"augment.time_warp": 0, "augment.frequency_mask_width": 12, "augment.time_mask_fraction": 0.05}
+    return light if hours_seen < 1000 else {}

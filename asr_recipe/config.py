@@ -94,6 +94,18 @@ def load_config(overrides: dict[str, str], config_dir: Path | None = None) -> Co
     return config
 
 
+def keys_of_own_recipe(name: str, config_dir: Path) -> set[str]:
+    """The settings and groups that the user's recipe file sets, with those of the user's files that it builds on."""
+    if not (file := config_dir / "recipe" / f"{name}.yaml").is_file():
+        return set()
+    content: Any = OmegaConf.to_container(OmegaConf.load(file))
+    keys: set[str] = set()
+    for entry in content.pop("defaults", []):
+        is_recipe = isinstance(entry, str)
+        keys |= keys_of_own_recipe(entry, config_dir) if is_recipe else {key.split("/")[-1] for key in entry}
+    return keys | dict(flatten(content)).keys()
+
+
 def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """A nested dict's leaves, under their dotted keys."""
     if isinstance(value, dict):

@@ -17,7 +17,7 @@ from asr_recipe.data.corpora.sources import fetch_corpus
 from asr_recipe.data.feeding.augment import Augmenter
 from asr_recipe.data.feeding.batch import Batch
 from asr_recipe.data.feeding.feature_store import PreparedFeatures, prepare_features
-from asr_recipe.data.feeding.training_set import TrainingSet, dev_batches
+from asr_recipe.data.feeding.training_set import TrainingSet, dev_batches, hours_of_speech, refuse_mostly_too_long
 from asr_recipe.data.manifests.prepare import prepare_corpus
 from asr_recipe.data.prepared import PreparedCorpus
 from asr_recipe.data.vocabulary import prepare_vocabulary, sample_texts
@@ -44,6 +44,8 @@ TITLES = ("fetch", "manifests", "features", "vocabulary", "train", "average", "d
 FIRST_EXPERIMENT_STAGE = 4
 DEV_BATCH_SECONDS = 100
 LONGEST_DEV_SECONDS = 60  # validation takes an utterance whole, in memory that grows with the square of its length
+TRAINED_ON = "the training audio, text and noise"
+LEARNT_DEV = "the training data has changed, so the dev set that is held out of it may have been trained on"
 # Training settings that a resumed run may change. All the others make it another experiment.
 FREE_SETTINGS = (
     *("train.epochs", "train.max_steps", "train.stop_at", "train.batch_seconds", "train.device", "train.precision"),
@@ -54,12 +56,12 @@ FREE_SETTINGS = (
 
 class Recipe:
     def __init__(self, overrides: dict[str, str], config_dir: Path | None = None) -> None:
-        self._choices = Choices(overrides, config_dir)
+        self.choices = Choices(overrides, config_dir)
         self.work, self.exp = self.config.work, self.config.exp
 
     @property
     def config(self) -> Config:
-        return self._choices.config
+        return self.choices.config
 
     def prepare(self, stages: range) -> None:
         """Those of `stages` that make data. Processes that do this at the same time share the result."""
@@ -101,8 +103,11 @@ class Recipe:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        hours = sum(float(index.seconds.sum(dtype=float)) for index in self.features.train) / 3600
-        self._choices.fit_to_data(hours, lambda: sample_texts(self.corpus.train))
+        data, indexes = self.config.data, self.features.train
+        if "data.max_seconds" not in self.choices.given and not latest_checkpoint(self.exp):
+            refuse_mostly_too_long(indexes, data)
+        hours = max(sum(hours_of_speech(index, data) for index in indexes), 1e-6)
+        self.choices.fit_to_data(hours, lambda: sample_texts(self.corpus.train))
         return prepare_vocabulary(self.corpus, self.config.vocab, self.config.text, self.work)
 
     @cached_property
@@ -125,6 +130,7 @@ class Recipe:
             "finetune.freeze": config.finetune.freeze,
             "the vocabulary (vocab.*)": self.tokenizer.key,
             "the training data or noise (corpus.*, features.*)": data.key,
+            TRAINED_ON: self.corpus.training_key,
         }
         source = config.finetune.model and Path(config.finetune.model) / WEIGHTS
         if not source or source.is_file():  # a run can go on after its source model is gone
@@ -135,6 +141,8 @@ class Recipe:
             planned = checkpoint.progress.steps_for(config.train.epochs, config.train.max_steps)
             if step >= min(planned, config.train.stop_at or planned):
                 log.info(f"Training already done up to step {step} of {planned}")
+                if step > planned:
+                    log.warning("The later stages use that longer run. For a shorter one, set another exp_dir")
                 return
             log.info(f"Training resumed from step {step}")
             model = ModelFolder.load(checkpoint.folder)
@@ -143,14 +151,16 @@ class Recipe:
         if not config.model.causal:
             log.info("This model will not stream. For one that does, set model.causal=true")
         if world.leads:
-            self._choices.store()
+            self.choices.store()
             write_text(self.exp / "config.yaml", to_yaml(config))
         Trainer(config, model, checkpoint, data, lambda: self._dev(model, world), self.exp, identity, world).run()
         gc.collect()
         torch.cuda.empty_cache()  # decoding has other shapes, and its libraries need memory outside this cache
 
     def _average(self, world: World, only_if_stale: bool = False) -> None:
-        """With `only_if_stale`, a model that was averaged with other settings, or put there by hand, stays."""
+        """With `only_if_stale`, a model that was averaged with other settings, or put there by hand, stays
+        unless the user names such settings now.
+        """
         checkpoint, target = latest_checkpoint(self.exp), self.exp / "model"
         if only_if_stale and target.is_dir() and not checkpoint:
             return
@@ -158,6 +168,10 @@ class Recipe:
         assert checkpoint is not None
         source = content_key(checkpoint.folder / WEIGHTS)
         key = f"{source} {key_of(asdict(self.config.average))}"
+        only_if_stale = only_if_stale and not any(name.startswith("average.") for name in self.choices.overrides)
+        if self.config.average.search and not only_if_stale:
+            require(not self._dev_may_be_learnt(), f"average.search needs corpus.dev: {LEARNT_DEV}")
+            key += key_of([self.corpus.digests[manifest] for manifest in self.corpus.dev.values()])
         if self._done(world, "model", source if only_if_stale else key, target, quiet=only_if_stale):
             return
 
@@ -178,13 +192,18 @@ class Recipe:
     def _score(self, world: World) -> None:
         self._average(world, only_if_stale=True)
         corpus, decode, results_file = self.corpus, self.config.decode, self.exp / "results.json"
+        manifests = corpus.test | corpus.dev
+        if self._dev_may_be_learnt():
+            require(corpus.test, f"set corpus.test or corpus.dev: {LEARNT_DEV}")
+            log.warning(f"Scoring no dev set without corpus.dev: {LEARNT_DEV}")
+            manifests = corpus.test
         used = decode.hotwords, decode.lm, decode.align_model and f"{decode.align_model}/{WEIGHTS}"
         user_files = [content_key(Path(path)) for path in used if path]
         key = key_of(self._model_key(), corpus.key, asdict(decode), user_files)
         if not self._done(world, "results", key, results_file, self.exp / "report.html"):
             recognizer = Recognizer.load(self.exp / "model", world.device)
             aligner = Recognizer.load(decode.align_model, world.device) if decode.align_model else None
-            runs, manifests = decode.runs(recognizer.model.config), corpus.test | corpus.dev
+            runs = decode.runs(recognizer.model.config)
             shares = {
                 name: world.gather(decode_share(recognizer, manifest, runs, world.rank, world.size, aligner))
                 for name, manifest in manifests.items()
@@ -234,6 +253,10 @@ class Recipe:
     def _dev(self, model: ModelFolder, world: World) -> Iterable[Batch]:
         share = world.rank, world.size
         return dev_batches(self.corpus, self.features, model.tokenizer, DEV_BATCH_SECONDS, *share, self._longest_dev)
+
+    def _dev_may_be_learnt(self) -> bool:
+        checkpoint, key = latest_checkpoint(self.exp), self.corpus.training_key
+        return bool(checkpoint and checkpoint.identity.get(TRAINED_ON, key) != key and self.corpus.dev_is_held_out())
 
     @cached_property
     def _longest_dev(self) -> float:

@@ -74,6 +74,9 @@ def _run_one(args: Namespace, overrides: dict[str, str]) -> int:
 
     recipe, stages = Recipe(overrides, args.config_dir), range(args.stage, args.stop_stage + 1)
     if args.show_config:
+        if recipe.choices.are_pending:
+            print("# Stage 3 fits the model, vocabulary, loss.rnnt_type, run length, step, learning rate and masking")
+            print("# to the data, unless you set them. exp/config.yaml then has the result.")
         print(to_yaml(recipe.config), end="")
         return 0
     if stages.stop > FIRST_EXPERIMENT_STAGE:

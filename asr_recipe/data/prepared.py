@@ -6,6 +6,7 @@ from pathlib import Path
 from asr_recipe.files import key_of, read_json
 
 DESCRIPTION = "corpus.json"
+HELD_OUT = "held out of training"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class PreparedCorpus:
     missing_parts: list[str]  # not empty for a partial corpus
     digests: dict[Path, str]  # of each manifest and its audio, so that a change to one set leaves the others' features
     training_key: str  # of the training audio, text and noise, wherever the files lie
+
+    def dev_is_held_out(self) -> bool:
+        """Whether it was cut from the training data, for want of one."""
+        sets = read_json(self.folder / "report.json")["sets"].values()
+        return any(HELD_OUT in (facts["note"] or "") for facts in sets)
 
     @staticmethod
     def load(folder: Path) -> "PreparedCorpus":

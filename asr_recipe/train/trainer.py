@@ -92,11 +92,12 @@ class Trainer:
                 if ends or (progress.step % config.checkpoint_every == 0 if config.checkpoint_every else overdue):
                     self._save()
                     saved_at = time.monotonic()
+                if not stop and (ends or progress.step % validate_every == 0):
+                    self._validate(monitor)
+                    stop = ends and self.world.any(bool(signals))[0]  # no later step would notice
                 if stop:
                     cause = signal.Signals(signals[0]).name if signals else "another process's request"
                     raise Interrupted(f"stopped by {cause} and saved step {progress.step}; the same command resumes")
-                if ends or progress.step % validate_every == 0:
-                    self._validate(monitor)
 
     def _step(self, batches: Iterator[Batch], monitor: Monitor) -> float:
         progress = self.progress
@@ -205,5 +206,5 @@ class Trainer:
         raise UserError(
             f"the gradient has not been finite for {skipped} steps, since step {progress.step - skipped + 1} "
             f"(batch {first}: {', '.join(ids[:20])}{', ...' if len(ids) > 20 else ''}). None of them changed the "
-            "weights, so the checkpoints are good. Try a lower schedule.lr, or train.precision=float32"
+            "weights, so the checkpoints are good. Try train.precision=float32, or a lower schedule.lr in a new exp_dir"
         )

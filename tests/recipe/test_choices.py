@@ -34,3 +34,32 @@ def test_the_learning_rate_follows_the_users_own_step(tmp_path):
 def test_a_duration_model_keeps_the_only_lattice_that_it_can_use(tmp_path):
     assert chosen(tmp_path, 1, ENGLISH).loss.rnnt_type == "modified"
     assert chosen(tmp_path, 1, ENGLISH, model__durations="[0,1,2]").loss.rnnt_type == "regular"
+
+
+def test_the_users_own_recipe_files_win_over_the_choices(tmp_path):
+    (tmp_path / "recipe").mkdir()
+    head = "# @package _global_\ndefaults:"
+    (tmp_path / "recipe/base.yaml").write_text(f"{head} [custom, override /model: xs]\ntrain: {{epochs: 2}}")
+    (tmp_path / "recipe/mine.yaml").write_text(f"{head} [base, _self_]\nschedule: {{lr: 0.005}}")
+    choices = Choices(
+        {"recipe": "mine", "corpus.train": "a", "work_dir": str(tmp_path), "train.device": "cpu"}, tmp_path
+    )
+    choices.fit_to_data(1, lambda: ENGLISH)
+    config = choices.config
+    assert (config.train.epochs, config.schedule.lr, config.model.joiner_dim) == (2, 0.005, 256)
+    assert config.train.step_seconds == 32
+
+
+def test_masking_follows_the_users_own_run_length(tmp_path):
+    assert chosen(tmp_path, 200, ENGLISH).augment.time_warp > 0
+    assert chosen(tmp_path, 200, ENGLISH, train__epochs="1").augment.time_warp == 0
+    assert chosen(tmp_path, 200, ENGLISH, train__max_steps="100").augment.time_warp == 0
+
+
+def test_a_trials_length_is_dropped_for_the_chosen_one(tmp_path, monkeypatch):
+    given = {"recipe": "custom", "corpus.train": "train.tsv", "work_dir": str(tmp_path), "train.device": "cpu"}
+    trial = Choices(given | {"train.epochs": "1"}, None)
+    trial.fit_to_data(20, lambda: ENGLISH)
+    trial.store()
+    monkeypatch.setattr("asr_recipe.choices.latest_checkpoint", lambda _: "one")
+    assert (trial.config.train.epochs, Choices(given, None).config.train.epochs) == (1, 3)

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import sys
 from dataclasses import replace
 
@@ -62,6 +63,36 @@ def test_scoring_again_replaces_only_its_own_files_and_keeps_the_chosen_average(
     assert exp.run(*stage_6) == 0
     assert sorted(file.stem for file in (exp.folder / "transcripts/test").iterdir()) == ["greedy", "mine", "reference"]
     assert ModelFolder.load(exp.folder / "model").origin.startswith("step ")
+    assert exp.run(*stage_6, "average.fraction=0.5") == 0
+    assert not ModelFolder.load(exp.folder / "model").origin.startswith("step ")
+
+
+def test_a_dev_set_held_out_of_what_was_trained_on_is_not_scored(experiment, capsys):
+    exp = experiment()
+    assert exp.run("train.max_steps=2") == exp.run("corpus.dev=null", "--stage=6", "--stop-stage=6") == 0
+    assert "Scoring no dev set" in capsys.readouterr().err
+    assert list(json.loads((exp.folder / "results.json").read_text())) == ["test"]
+    assert exp.run("corpus.dev=null", "--stage=5", "--stop-stage=5", "average.search=true") == 1
+    held_out = experiment("held_out")
+    assert held_out.run("corpus.dev=null", "train.max_steps=2", "--stop-stage=6") == 0
+    assert list(json.loads((held_out.folder / "results.json").read_text())) == ["test", "dev"]
+
+
+def test_mostly_too_long_audio_stops_a_run_unless_the_user_set_the_limit(experiment, tones, tmp_path, capsys):
+    soundfile.write(tmp_path / "long.wav", np.resize(soundfile.read(tones / "dev0.wav")[0], 31 * 16000), 16000)
+    (tmp_path / "train.tsv").write_text(f"audio\ttext\nlong.wav\tLOW\n{tones / 'train0.wav'}\tMID HIGH\n")
+    exp, settings = experiment(), [f"corpus.train={tmp_path}/train.tsv", "train.max_steps=1"]
+    assert exp.run(*settings) == 1
+    assert "most of the training audio is in utterances longer" in capsys.readouterr().err
+    assert exp.run(*settings, "data.max_seconds=30") == 0
+    assert "% of the audio of" in capsys.readouterr().err
+
+
+def test_a_signal_during_the_last_validation_stops_the_run(experiment, monkeypatch):
+    monkeypatch.setattr("asr_recipe.train.trainer.validate", lambda *_: signal.raise_signal(signal.SIGTERM))
+    exp = experiment()
+    assert exp.run("train.max_steps=1", "--stop-stage=5") == 75
+    assert exp.checkpoint.progress.step == 1 and not (exp.folder / "model").exists()
 
 
 def test_resuming_refuses_another_experiment_and_allows_another_test_set_or_moved_files(experiment, tones, capsys):
@@ -159,12 +190,11 @@ def test_choices_are_said_overridable_and_made_once(experiment, monkeypatch, cap
     exp, settings = experiment(), ["fit_to_data=true", "model=micro", "train.step_seconds=7"]
     assert exp.run(*settings, "train.stop_at=1") == 0
     (line,) = [line for line in capsys.readouterr().err.splitlines() if "chose" in line]
-    assert "train.epochs=" in line
-    assert "step_seconds" not in line
-    planned = exp.checkpoint.progress.planned_steps
-    monkeypatch.setattr("asr_recipe.choices.for_run_length", lambda *_: {"train.epochs": 1})
-    assert exp.run(*settings, "train.stop_at=2") == 0
-    assert exp.checkpoint.progress.planned_steps == planned
+    assert "schedule.lr=" in line
+    assert "step_seconds" not in line and "epochs" not in line  # set by the command, and by the recipe's file
+    monkeypatch.setattr("asr_recipe.choices.for_learning_rate", lambda *_: {"schedule.lr": 0.001})
+    assert exp.run(*settings, "train.stop_at=2") == 0  # another rate would be refused
+    assert exp.checkpoint.progress.step == 2
 
 
 class TestFinetuning:
@@ -192,6 +222,12 @@ class TestFinetuning:
         assert torch.equal(new.model.joiner.output.bias[rows], old.model.joiner.output.bias)
         assert torch.equal(new.model.encoder.front_end.out.weight, old.model.encoder.front_end.out.weight)
         assert not torch.equal(new.model.encoder.downsample.bias, old.model.encoder.downsample.bias)
+
+    def test_it_resumes_after_its_source_has_moved(self, experiment, source):
+        exp = experiment()
+        assert exp.run(f"finetune.model={source}", "train.stop_at=1") == 0
+        assert exp.run(f"finetune.model={source.rename(source.with_name('moved'))}", "train.stop_at=2") == 0
+        assert exp.checkpoint.progress.step == 2
 
     def test_new_characters_extend_the_vocabulary_and_old_data_mixes_in(self, experiment, source, tones, tmp_path):
         (tmp_path / "new.tsv").write_text(f"audio\ttext\n{tones / 'train0.wav'}\tMÜD\n{tones / 'train1.wav'}\tLÖW\n")

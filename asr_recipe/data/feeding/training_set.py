@@ -20,6 +20,7 @@ from asr_recipe.data.feeding.plan import BatchPlan, Source
 from asr_recipe.data.feeding.workers import in_pool
 from asr_recipe.data.parallel import available_cores
 from asr_recipe.data.prepared import PreparedCorpus
+from asr_recipe.data.speeds import without_speed_mark
 from asr_recipe.errors import require, require_not_negative, require_positive
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, Fbank
 from asr_recipe.files import build_once, key_of
@@ -30,7 +31,8 @@ log = logging.getLogger(__name__)
 
 BLOCK = 20_000  # utterances handled at a time, which bounds memory
 REASONS = ("kept", "unreadable", "shorter than data.min_seconds", "longer than data.max_seconds", "too short to align")
-STATISTICS_UTTERANCES = 300
+STATISTICS_UTTERANCES, ID_SAMPLE = 300, 3000
+MUCH = 0.1  # of a source's audio, to be left out
 SMALLEST_DEVIATION = 0.5  # speech gives 2 to 4; the empty bins of upsampled audio give almost 0
 
 
@@ -126,6 +128,25 @@ class TrainingSet:
         )
 
 
+def refuse_mostly_too_long(indexes: list[Index], loader: LoaderConfig) -> None:
+    too_long = sum(index.seconds[index.seconds > loader.max_seconds].sum() for index in indexes)
+    require(
+        2 * too_long <= sum(index.seconds.sum() for index in indexes),
+        f"most of the training audio is in utterances longer than data.max_seconds={loader.max_seconds:g}, which are "
+        "left out. Split them, with a table's start and end columns, or set data.max_seconds yourself",
+    )
+
+
+def hours_of_speech(index: Index, loader: LoaderConfig) -> float:
+    """Of the utterances within the limits, without the speed-perturbed copies that a source may bring."""
+    seconds = np.where((index.seconds >= loader.min_seconds) & (index.seconds <= loader.max_seconds), index.seconds, 0)
+    sample = np.random.default_rng(0).choice(len(index), min(len(index), ID_SAMPLE), replace=False).tolist()
+    ids = {n: index.entry(n)["id"] for n in sample}
+    originals = [n for n in sample if without_speed_mark(ids[n]) == ids[n]] or sample
+    share = seconds[originals].sum(dtype=float) / max(seconds[sample].sum(dtype=float), 1e-9)
+    return float(share * seconds.sum(dtype=float)) / 3600
+
+
 def dev_batches(
     corpus: PreparedCorpus,
     features: PreparedFeatures,
@@ -213,3 +234,5 @@ def _report(indexes: list[Index], reasons: list[np.ndarray], folder: Path) -> No
         where = f"; what is left out is listed in {listing}" if reason.any() else ""
         log.info("Training utterances of %s at speeds %s: %s%s", index.source, index.speeds, ", ".join(summary), where)
         require(not reason.all(), f"{index.source} has nothing to train on: {', '.join(summary) or 'empty'}{where}")
+        if (lost := np.average(reason.all(1), weights=index.seconds + 1e-9)) > MUCH:
+            log.warning("%.0f%% of the audio of %s is left out of training", 100 * lost, index.source)

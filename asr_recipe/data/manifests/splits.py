@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from asr_recipe.data.corpora.listing import Utterance
 from asr_recipe.data.manifests.screening import UtteranceSet, settle_ids
+from asr_recipe.data.prepared import HELD_OUT
 from asr_recipe.data.speeds import without_speed_mark
 from asr_recipe.errors import require
 from asr_recipe.files import key_of
@@ -32,7 +33,7 @@ def hold_out(training: list[UtteranceSet]) -> UtteranceSet:
     for unit, group_of in groupings.items():
         chosen = _choose_groups(originals, group_of, target, limit)
         held = [utterance for utterance in originals if group_of(utterance) in chosen]
-        dev = UtteranceSet("dev", "dev", held, f"held out of training: {len(chosen)} of its {unit}")
+        dev = UtteranceSet("dev", "dev", held, f"{HELD_OUT}: {len(chosen)} of its {unit}")
         if sum(utterance.duration for utterance in held) >= target / 2:
             break
     held_ids = {utterance.id for utterance in held}

@@ -14,7 +14,7 @@ from asr_recipe.data.feeding import feature_store, workers
 from asr_recipe.data.feeding.augment import AugmentConfig, Augmenter
 from asr_recipe.data.feeding.batch import NOISE_ONLY
 from asr_recipe.data.feeding.index import Index
-from asr_recipe.data.feeding.training_set import dev_batches
+from asr_recipe.data.feeding.training_set import LoaderConfig, dev_batches, hours_of_speech
 from asr_recipe.errors import UserError
 
 SPEEDS = [0.9, 1.0, 1.1]
@@ -185,3 +185,9 @@ def test_t4_each_dev_utterance_is_on_one_rank_even_if_unreadable(shop, stored, w
             assert len(batch.ids) == 1 or plain_features(batch)[0][..., 0].numel() <= 300
     expected = [("a-0", "a", 2), ("a-1", "b", 400), ("a-2", "c", 100), ("a-3", "d", 100), ("b-0", "a", 0)]
     assert sorted(found) == [(name, text, frames, spelled(name)) for name, text, frames in expected]
+
+
+def test_hours_leave_out_speed_copies_and_what_is_too_long(shop):
+    cuts = shop.cuts("u", [1, 2, 40]) + shop.cuts("u_sp0.9", [1.1, 2.2])
+    [index] = shop.features(shop.corpus(cuts), [1.0], False).train
+    assert hours_of_speech(index, LoaderConfig()) == pytest.approx(3 / 3600)
