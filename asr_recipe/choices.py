@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from asr_recipe.config import flatten, keys_of_own_recipe, load_config
+from asr_recipe.config import flatten, keys_in_own_files, load_config
 from asr_recipe.errors import require
 from asr_recipe.files import read_json, write_json
 from asr_recipe.model.folder import CONFIG, ModelFolder
@@ -30,9 +30,9 @@ class Choices:
         self.config = load_config(overrides, config_dir)
         self._file = self.config.exp / "choices.json"
         self._chosen: dict[str, str] = {}
-        own = keys_of_own_recipe(overrides.get("recipe", ""), config_dir) if config_dir else set()
-        own = {key for key in own if not (self.config.finetune.model and key.startswith(INHERITED))}
-        self.given = own | overrides.keys()
+        own = keys_in_own_files(overrides, config_dir) if config_dir else set()
+        self._in_files = {key for key in own if not (self.config.finetune.model and key.startswith(INHERITED))}
+        self.given = self._in_files | overrides.keys()
         checkpoint = latest_checkpoint(self.config.exp) if self._file.is_file() else None
         self._settled = checkpoint is not None
         if checkpoint:
@@ -45,8 +45,8 @@ class Choices:
             self._choose(for_finetuning(Path(self.config.finetune.model)))
             self._say("Fine-tuning", quiet=("model.", "text."))
 
-    def fit_to_data(self, hours: float, texts: Callable[[], list[str]]) -> None:
-        """`hours` and `texts` are the training set's, before speed perturbation."""
+    def fit_to_data(self, hours: float, epoch_hours: float, texts: Callable[[], list[str]]) -> None:
+        """`hours` and `texts` are the training set's before speed perturbation, and `epoch_hours` after."""
         if not self.config.fit_to_data:
             return
         on_gpu, said = choose_device(self.config.train.device).type == "cuda", tuple(self._chosen)
@@ -60,12 +60,11 @@ class Choices:
             return
         self._choose(length := for_run_length(hours, on_gpu))
         config = self.config  # with the length and the step that were chosen, or the user's own
-        epoch, train = hours * len(config.augment.speeds), config.train
-        self._choose(
-            for_masking(train.max_steps * train.step_seconds / 3600 if train.max_steps else train.epochs * epoch)
-        )
+        train = config.train
+        seen = train.max_steps * train.step_seconds / 3600 if train.max_steps else train.epochs * epoch_hours
+        self._choose(for_masking(max(seen, length["train.epochs"] * epoch_hours)))  # a short trial may be continued
         if not config.finetune.model:
-            steps = max(1.0, 3600 * epoch / train.step_seconds)
+            steps = max(1.0, 3600 * epoch_hours / train.step_seconds)
             settings = for_model_size(hours, on_gpu) | for_learning_rate(steps)
             settings |= for_vocabulary(hours, [config.text.normalise(text) for text in texts()])
             if not config.model.durations:
@@ -73,7 +72,7 @@ class Choices:
                 settings["loss.rnnt_type"] = "modified"
             self._choose(settings)
         self._say(f"For {hours:.3g} h of speech on a {'GPU' if on_gpu else 'CPU'}", quiet=said)
-        if "train.epochs" in self.overrides:  # for a run that goes on without it, after a short trial
+        if "train.epochs" in self.overrides.keys() - self._in_files:  # for a trial that is continued without it
             self._chosen["train.epochs"] = str(length["train.epochs"])
 
     @property

@@ -9,7 +9,9 @@ from typing import Any
 
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -78,7 +80,7 @@ def load_config(overrides: dict[str, str], config_dir: Path | None = None) -> Co
     _check_keys(overrides, config_dir)
     for_hydra = [f"{key}={value}" for key, value in overrides.items() if key not in PATH_KEYS]
     if config_dir:
-        for_hydra.append(f"hydra.searchpath=['file://{config_dir.resolve()}']")
+        for_hydra.append(_search_path(config_dir))
     try:
         with initialize_config_module("asr_recipe.conf", version_base="1.3"):
             composed = compose("config", for_hydra)
@@ -94,16 +96,23 @@ def load_config(overrides: dict[str, str], config_dir: Path | None = None) -> Co
     return config
 
 
-def keys_of_own_recipe(name: str, config_dir: Path) -> set[str]:
-    """The settings and groups that the user's recipe file sets, with those of the user's files that it builds on."""
-    if not (file := config_dir / "recipe" / f"{name}.yaml").is_file():
-        return set()
-    content: Any = OmegaConf.to_container(OmegaConf.load(file))
+def keys_in_own_files(overrides: dict[str, str], config_dir: Path) -> set[str]:
+    """The settings, and the model or vocab group, that those of the user's files which are in use set."""
+    for_hydra = [*(f"{group}={overrides[group]}" for group in GROUPS if group in overrides), _search_path(config_dir)]
+    with initialize_config_module("asr_recipe.conf", version_base="1.3"):
+        used = GlobalHydra.instance().config_loader().compute_defaults_list("config", for_hydra, RunMode.RUN).defaults
     keys: set[str] = set()
-    for entry in content.pop("defaults", []):
-        is_recipe = isinstance(entry, str)
-        keys |= keys_of_own_recipe(entry, config_dir) if is_recipe else {key.split("/")[-1] for key in entry}
-    return keys | dict(flatten(content)).keys()
+    for each in used:
+        if (file := config_dir / f"{str(each.config_path).removesuffix('.yaml')}.yaml").is_file():
+            content: Any = OmegaConf.to_container(OmegaConf.load(file))
+            groups = (key for entry in content.pop("defaults", []) if isinstance(entry, dict) for key in entry)
+            keys |= {group.split("/")[-1].partition("@")[0] for group in groups} & {"model", "vocab"}
+            keys |= dict(flatten(content, each.package or "")).keys()
+    return keys
+
+
+def _search_path(config_dir: Path) -> str:
+    return f"hydra.searchpath=['file://{config_dir.resolve()}']"
 
 
 def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

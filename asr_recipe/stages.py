@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from asr_recipe.choices import Choices
@@ -44,7 +45,7 @@ TITLES = ("fetch", "manifests", "features", "vocabulary", "train", "average", "d
 FIRST_EXPERIMENT_STAGE = 4
 DEV_BATCH_SECONDS = 100
 LONGEST_DEV_SECONDS = 60  # validation takes an utterance whole, in memory that grows with the square of its length
-TRAINED_ON = "the training audio, text and noise"
+TRAINED_ON = "the training utterances and hours"
 LEARNT_DEV = "the training data has changed, so the dev set that is held out of it may have been trained on"
 # Training settings that a resumed run may change. All the others make it another experiment.
 FREE_SETTINGS = (
@@ -106,8 +107,8 @@ class Recipe:
         data, indexes = self.config.data, self.features.train
         if "data.max_seconds" not in self.choices.given and not latest_checkpoint(self.exp):
             refuse_mostly_too_long(indexes, data)
-        hours = max(sum(hours_of_speech(index, data) for index in indexes), 1e-6)
-        self.choices.fit_to_data(hours, lambda: sample_texts(self.corpus.train))
+        hours, epoch_hours = np.sum([hours_of_speech(index, data) for index in indexes], 0).clip(1e-6).tolist()
+        self.choices.fit_to_data(hours, epoch_hours, lambda: sample_texts(self.corpus.train))
         return prepare_vocabulary(self.corpus, self.config.vocab, self.config.text, self.work)
 
     @cached_property
@@ -130,7 +131,7 @@ class Recipe:
             "finetune.freeze": config.finetune.freeze,
             "the vocabulary (vocab.*)": self.tokenizer.key,
             "the training data or noise (corpus.*, features.*)": data.key,
-            TRAINED_ON: self.corpus.training_key,
+            TRAINED_ON: self.corpus.training_amounts(),
         }
         source = config.finetune.model and Path(config.finetune.model) / WEIGHTS
         if not source or source.is_file():  # a run can go on after its source model is gone
@@ -255,8 +256,8 @@ class Recipe:
         return dev_batches(self.corpus, self.features, model.tokenizer, DEV_BATCH_SECONDS, *share, self._longest_dev)
 
     def _dev_may_be_learnt(self) -> bool:
-        checkpoint, key = latest_checkpoint(self.exp), self.corpus.training_key
-        return bool(checkpoint and checkpoint.identity.get(TRAINED_ON, key) != key and self.corpus.dev_is_held_out())
+        checkpoint, now = latest_checkpoint(self.exp), self.corpus.training_amounts()
+        return bool(checkpoint and checkpoint.identity.get(TRAINED_ON, now) != now and self.corpus.dev_is_held_out())
 
     @cached_property
     def _longest_dev(self) -> float:

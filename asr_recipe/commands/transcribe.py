@@ -1,6 +1,7 @@
 """The transcribe, align and train-lm commands. Imports wait until a command runs, so that --help is quick."""
 
 import os
+import re
 import shutil
 import sys
 from argparse import ArgumentParser, Namespace
@@ -86,7 +87,7 @@ def align(args: Namespace) -> int:
     from asr_recipe.recognizer import Recognizer
 
     # Unlike Path.exists, this takes a transcript that is too long for a file's name.
-    is_path = any(map(os.path.exists, (args.text, args.text.rpartition("/")[0])))
+    is_path = os.path.exists(args.text) or re.fullmatch(r"[!-~]*/[!-~]*", args.text)  # noqa: PTH110
     text = read_text(Path(args.text)) if is_path or args.text.lower().endswith(TEXT_SUFFIXES) else args.text
     result = Recognizer.load(args.model, args.device).align(args.audio, text, args.head, args.channel)
     _print(result, args.audio, Path(args.audio).stem, args, labelled=False)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from asr_recipe.files import key_of, read_json
 
@@ -28,10 +29,16 @@ class PreparedCorpus:
     digests: dict[Path, str]  # of each manifest and its audio, so that a change to one set leaves the others' features
     training_key: str  # of the training audio, text and noise, wherever the files lie
 
+    def training_amounts(self) -> list[list[float]]:
+        """Each source's utterances and hours. Unlike `training_key`, these do not change with the noise."""
+        return [[facts["utterances"], facts["hours"]] for facts in self._sets() if facts["role"] == "train"]
+
     def dev_is_held_out(self) -> bool:
         """Whether it was cut from the training data, for want of one."""
-        sets = read_json(self.folder / "report.json")["sets"].values()
-        return any(HELD_OUT in (facts["note"] or "") for facts in sets)
+        return any(HELD_OUT in (facts["note"] or "") for facts in self._sets())
+
+    def _sets(self) -> list[dict[str, Any]]:
+        return list(read_json(self.folder / "report.json")["sets"].values())
 
     @staticmethod
     def load(folder: Path) -> "PreparedCorpus":

@@ -132,13 +132,12 @@ def _reference_name(hypothesis: Transcript, owners: dict[tuple[str, str], list[s
 
 def _from_other_folders(hypotheses: list[Transcript], references: list[Transcript | None]) -> list[int]:
     """Those that share only a file name with their reference, though others show that the folders should agree."""
-    agree = {}
+    agree = {}  # for each pair of folders, from the innermost
     for i, (hypothesis, reference) in enumerate(zip(hypotheses, references)):
-        if not reference or (hypothesis.id == reference.id and hypothesis.id not in ("", hypothesis.audio)):
-            continue
-        if pairs := list(zip(hypothesis.folders(), reference.folders())):
-            agree[i] = all(own == other for own, other in pairs)
-    return [i for i in agree if not agree[i]] if any(agree.values()) else []
+        if reference and (hypothesis.id != reference.id or hypothesis.id in ("", hypothesis.audio)):
+            agree[i] = [own == other for own, other in zip(hypothesis.folders(), reference.folders())]
+    deepest = max(([*each, False].index(False) for each in agree.values()), default=0)
+    return [i for i, each in agree.items() if not all(each[:deepest])]
 
 
 def _texts_by_name(names: list[str], transcripts: list[Transcript]) -> dict[str, str]:

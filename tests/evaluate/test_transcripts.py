@@ -93,8 +93,8 @@ def test_what_cannot_be_matched_for_certain_is_refused(scored, reference, hypoth
 
 @pytest.mark.parametrize("more", ["", "ann/wav/2.wav\ty\n"])
 def test_a_file_of_the_same_name_from_another_folder_is_not_taken_for_it(scored, more):
-    result = scored("ann/wav/1.wav\tx\nann/wav/2.wav\ty\n", f"/d/ann/wav/1.wav\tx\n/d/bob/wav/2.wav\ty\n{more}")
-    assert (result.unknown, result.missing) == (["/d/bob/wav/2.wav"], [] if more else ["ann/wav/2.wav"])
+    result = scored("/r/ann/wav/1.wav\tx\n/r/ann/wav/2.wav\ty\n", f"/d/ann/wav/1.wav\tx\n/d/bob/wav/2.wav\ty\n{more}")
+    assert (result.unknown, result.missing) == (["/d/bob/wav/2.wav"], [] if more else ["/r/ann/wav/2.wav"])
 
 
 def test_equal_ids_match_whatever_the_folders(scored):

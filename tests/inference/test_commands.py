@@ -129,7 +129,7 @@ def test_align_takes_words_or_a_file(cli, clips):
     by_words = cli("align", "m", "in/deep/three.flac", "c" + " " * 300)
     assert by_words[1].startswith("three 1 0.160 0.040 C ")
     assert cli("align", "m", "in/deep/three.flac", "in/notes.txt") == by_words
-    for name in "my gone.txt", "gone.text", "in/text":
+    for name in "my gone.txt", "gone.text", "data/text":
         assert f"{name}: No such file" in cli("align", "m", "in/deep/three.flac", name)[2]
 
 

@@ -137,14 +137,14 @@ def refuse_mostly_too_long(indexes: list[Index], loader: LoaderConfig) -> None:
     )
 
 
-def hours_of_speech(index: Index, loader: LoaderConfig) -> float:
-    """Of the utterances within the limits, without the speed-perturbed copies that a source may bring."""
+def hours_of_speech(index: Index, loader: LoaderConfig) -> np.ndarray:
+    """Of the utterances within the limits: without any speed-perturbed copies, and with all."""
     seconds = np.where((index.seconds >= loader.min_seconds) & (index.seconds <= loader.max_seconds), index.seconds, 0)
     sample = np.random.default_rng(0).choice(len(index), min(len(index), ID_SAMPLE), replace=False).tolist()
     ids = {n: index.entry(n)["id"] for n in sample}
     originals = [n for n in sample if without_speed_mark(ids[n]) == ids[n]] or sample
     share = seconds[originals].sum(dtype=float) / max(seconds[sample].sum(dtype=float), 1e-9)
-    return float(share * seconds.sum(dtype=float)) / 3600
+    return np.array([share, len(index.speeds)]) * seconds.sum(dtype=float) / 3600
 
 
 def dev_batches(
