@@ -81,7 +81,8 @@ def test_raw_pcm_streams_with_partial_results_and_segments(cli, clips, monkeypat
     assert err.startswith("partial: A\npartial: A B\n")
 
 
-def test_ctrl_c_while_a_packet_is_decoded_ends_the_input_and_keeps_the_text(cli, clips, monkeypatch):
+@pytest.mark.parametrize(("handler", "text"), [(signal.default_int_handler, "A B\n"), (signal.SIG_IGN, "A B C你\n")])
+def test_ctrl_c_in_mid_packet_ends_the_input_and_keeps_the_text(cli, clips, monkeypatch, handler, text):
     pcm, accept = soundfile.read("in/one two.WAV", dtype="int16")[0].tobytes(), Stream.accept
 
     def interrupted(stream, samples):
@@ -91,9 +92,11 @@ def test_ctrl_c_while_a_packet_is_decoded_ends_the_input_and_keeps_the_text(cli,
 
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(Trickle(pcm)))
     monkeypatch.setattr(Stream, "accept", interrupted)
-    handler = signal.getsignal(signal.SIGINT)
-    assert cli("transcribe", "m", "-", "--streaming")[:2] == (0, "A B\n")
-    assert signal.getsignal(signal.SIGINT) is handler
+    before = signal.signal(signal.SIGINT, handler)  # a background job inherits SIG_IGN
+    try:
+        assert cli("transcribe", "m", "-", "--streaming")[:2] == (0, text)
+    finally:
+        assert signal.signal(signal.SIGINT, before) is handler
 
 
 def test_a_folder_is_followed_through_links_and_what_is_left_out_is_named(cli, clips, tmp_path):
