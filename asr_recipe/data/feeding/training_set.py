@@ -20,7 +20,7 @@ from asr_recipe.data.feeding.plan import BatchPlan, Source
 from asr_recipe.data.feeding.workers import in_pool
 from asr_recipe.data.parallel import available_cores
 from asr_recipe.data.prepared import PreparedCorpus
-from asr_recipe.data.speeds import without_speed_mark
+from asr_recipe.data.speeds import speed_in_id
 from asr_recipe.errors import require, require_not_negative, require_positive
 from asr_recipe.features import FRAMES_PER_SECOND, NUM_BINS, Fbank
 from asr_recipe.files import build_once, key_of
@@ -140,10 +140,11 @@ def refuse_mostly_too_long(indexes: list[Index], loader: LoaderConfig) -> None:
 def hours_of_speech(index: Index, loader: LoaderConfig) -> np.ndarray:
     """Of the utterances within the limits: without any speed-perturbed copies, and with all."""
     seconds = np.where((index.seconds >= loader.min_seconds) & (index.seconds <= loader.max_seconds), index.seconds, 0)
-    sample = np.random.default_rng(0).choice(len(index), min(len(index), ID_SAMPLE), replace=False).tolist()
-    ids = {n: index.entry(n)["id"] for n in sample}
-    originals = [n for n in sample if without_speed_mark(ids[n]) == ids[n]] or sample
-    share = seconds[originals].sum(dtype=float) / max(seconds[sample].sum(dtype=float), 1e-9)
+    share = 1.0
+    if index.speeds == [1.0]:  # stage 2 adds speeds only to a source that brings no copies
+        sample = np.random.default_rng(0).choice(len(index), min(len(index), ID_SAMPLE), replace=False).tolist()
+        originals = [n for n in sample if speed_in_id(index.entry(n)["id"]) is None] or sample
+        share = seconds[originals].sum(dtype=float) / max(seconds[sample].sum(dtype=float), 1e-9)
     return np.array([share, len(index.speeds)]) * seconds.sum(dtype=float) / 3600
 
 
